@@ -1,0 +1,138 @@
+// Package pause holds calls back while their dependency is down, and lets them go gradually when it returns.
+//
+// It starts no goroutine and has no timer. Each waiting call sleeps by itself, and one of them, the
+// timekeeper, also wakes whenever a probe is due.
+package pause
+
+import (
+	"container/list"
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// A dependency is down once downAfter attempts in a row have failed, over at least downOver.
+	downAfter = 5
+	downOver  = time.Second
+	// forgetAfter is how long failures stay evidence while no call is made.
+	forgetAfter = time.Minute
+	// maxWindow bounds the released calls that are in flight. Doubling alone would end in half of them at once.
+	maxWindow = 1000
+)
+
+// A Gate stands before one dependency. The zero value is open, and it is safe for concurrent use.
+type Gate struct {
+	// busy lets an answer, the common case, pass without the lock while there is nothing to do.
+	busy   atomic.Bool
+	closed atomic.Bool
+
+	mu       sync.Mutex
+	failures streak
+	// onBack is not nil from when the dependency is reported down until it is reported back.
+	onBack OnBack
+
+	queues  [ranks]list.List
+	waiting int
+	// alone is the ticket of a call that found the Gate empty, until another call comes.
+	timekeeper, alone *Ticket
+
+	// window is how many released calls may be in flight. At zero only probes are sent.
+	window    int
+	lastProbe time.Time
+	flight    flight
+}
+
+// A streak is the failures since the last answer.
+type streak struct {
+	count       int
+	first, last time.Time
+	err         error
+}
+
+// A flight is the calls that the Gate has let go and whose results it awaits.
+type flight struct {
+	calls int
+	// generation goes up when the Gate stops waiting for them, so that their results are not counted later.
+	generation int
+	// lease is the longest of their timeouts, and end is when that has passed. end is zero until a waiting
+	// call has told the Gate the time.
+	lease time.Duration
+	end   time.Time
+}
+
+// An OnBack reports a dependency's return. It is kept with the outage, so that the return is told to the same
+// listeners, under the same name, whichever call notices.
+type OnBack func(ctx context.Context, at time.Time)
+
+// Closed reports whether calls that can pause should.
+func (g *Gate) Closed() bool { return g.closed.Load() }
+
+// Failed takes in an attempt that began at began and failed retryably. t is its call's ticket, or nil.
+// If this shows the dependency to be down, Failed keeps what onBack returns, and returns true.
+func (g *Gate) Failed(t *Ticket, err error, began, now time.Time, onBack func(since time.Time) OnBack) (wentDown bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	defer g.advance()
+	if g.land(t) {
+		g.window = max(g.window-1, 0)
+	}
+	g.forget(began)
+	f := &g.failures
+	if f.count == 0 {
+		f.first = now
+	}
+	f.count, f.last, f.err = min(f.count+1, downAfter), now, err
+	if g.Closed() || f.count < downAfter || now.Sub(f.first) < downOver {
+		return false
+	}
+	g.closed.Store(true)
+	g.window, g.lastProbe, g.flight = 0, now, flight{generation: g.flight.generation + 1}
+	if wentDown = g.onBack == nil; wentDown {
+		g.onBack = onBack(f.first)
+	}
+	return wentDown
+}
+
+// Answered takes in an attempt that got any other answer. t is its call's ticket, or nil.
+// If the dependency had been reported down, it returns what reports the return.
+func (g *Gate) Answered(t *Ticket) (onBack OnBack) {
+	if t == nil && !g.busy.Load() {
+		return nil
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	defer g.advance()
+	// Each answer lets two waiting calls go. A released call has left a place in the window for one of them.
+	if g.land(t) && g.window > 0 {
+		g.window--
+	}
+	g.window = min(g.window+2, maxWindow)
+	g.closed.Store(false)
+	onBack, g.onBack, g.failures = g.onBack, nil, streak{}
+	return onBack
+}
+
+// forget opens the Gate if nothing has been heard of the dependency for long. A burst of calls should not
+// queue behind one probe because of an outage that may be long over.
+func (g *Gate) forget(now time.Time) {
+	if g.waiting == 0 && g.flight.calls == 0 && now.Sub(g.failures.last) >= forgetAfter {
+		g.failures.count = 0
+		g.closed.Store(false)
+	}
+}
+
+// advance releases the calls that the window has room for, and has the timekeeper look at the new state.
+func (g *Gate) advance() {
+	for g.waiting > 0 && g.flight.calls < g.window {
+		g.admit(g.next((*list.List).Front))
+	}
+	if g.timekeeper == nil && g.waiting > 0 {
+		g.timekeeper = g.next((*list.List).Back)
+	}
+	if g.timekeeper != nil {
+		g.timekeeper.wake()
+	}
+	g.busy.Store(g.failures.count > 0 || g.onBack != nil || g.waiting > 0)
+}
