@@ -22,6 +22,7 @@ func (a *answer) forbidRetry() {
 	for _, md := range [...]metadata.MD{a.header, a.trailer} {
 		md.Delete(wire.PushbackMs)
 		md.Delete(wire.Spent)
+		md.Delete(wire.Stalled)
 	}
 	a.trailer.Set(wire.PushbackMs, wire.DoNotRetry)
 }

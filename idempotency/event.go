@@ -25,6 +25,8 @@ const (
 	OutcomeStoreFailed Outcome = "store_failed"
 	// OutcomeOverloaded is a new key that was refused, because too many handlers are detached.
 	OutcomeOverloaded Outcome = "overloaded"
+	// OutcomeStalled is a retry that was refused, because it had no reply to collect and the server is stalled.
+	OutcomeStalled Outcome = "stalled"
 )
 
 // These are reported beside a call's own Outcome.

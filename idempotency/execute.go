@@ -58,6 +58,9 @@ func (c *call) execute(f *flight, claimed time.Time, req any, handler grpc.Unary
 		Scope: keys.FixedScope(c.tenant), Key: c.key, Method: c.method, Fingerprint: c.claim.Fingerprint[:],
 	}}})
 	e.run.NoteRecorded()
+	if c.detach > 0 {
+		c.watched.NoteCollectable()
+	}
 	e.renewal = c.renew(claimed, cancel)
 
 	defer func() {

@@ -16,6 +16,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
@@ -31,6 +32,8 @@ type call struct {
 	plainFingerprint *[sha256.Size]byte
 	// keyIsFree is set once it is known that the request had no effect, and that a duplicate would run anew.
 	keyIsFree bool
+	// watched is the request as interceptor.NewServer watches it for a stall, or nil.
+	watched *stall.Request
 }
 
 func (d *deduplicator) covers(ctx context.Context, method string, req any) bool {

@@ -12,7 +12,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
@@ -91,8 +93,16 @@ type deduplicator struct {
 }
 
 func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if !d.covers(ctx, info.FullMethod, req) {
+	watched := layer.From(ctx).Request()
+	watched.MetDeduplicator(d.requestID)
+	passThrough := func() (any, error) {
+		if watched.Refuse() {
+			return nil, stall.ErrRefused
+		}
 		return handler(ctx, req)
+	}
+	if !d.covers(ctx, info.FullMethod, req) {
+		return passThrough()
 	}
 	var c *call
 	defer func() {
@@ -109,8 +119,9 @@ func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryS
 		return nil, err
 	}
 	if c == nil {
-		return handler(ctx, req)
+		return passThrough()
 	}
+	c.watched = watched
 	f := d.flights.join(c.claim)
 	defer d.flights.leave(f)
 	select {
@@ -122,6 +133,7 @@ func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryS
 		}
 		return c.replay(f.result)
 	case <-ctx.Done():
+		watched.NoteCollectable()
 		return nil, c.abandon()
 	}
 }
@@ -139,7 +151,9 @@ func (c *call) lead(f *flight, req any, handler grpc.UnaryHandler) (any, error) 
 			f.storeErr = err
 			return nil, c.storeFailed(err)
 		case entry.Granted && c.detached.Load() >= int64(c.maxDetached):
-			return nil, c.refuse()
+			return nil, c.refuse(OutcomeOverloaded, errOverloaded)
+		case entry.Granted && c.watched.Refuse():
+			return nil, c.refuse(OutcomeStalled, stall.ErrRefused)
 		case entry.Granted:
 			return c.execute(f, asked, req, handler)
 		case entry.Mismatch:
@@ -149,6 +163,7 @@ func (c *call) lead(f *flight, req any, handler grpc.UnaryHandler) (any, error) 
 			f.result = entry.Result
 			return c.replay(entry.Result)
 		}
+		c.watched.NoteCollectable()
 		clock.Sleep(c.ctx, wait)
 	}
 	return nil, c.abandon()
@@ -181,15 +196,15 @@ func (c *call) replay(encoded []byte) (any, error) {
 	return a.replayed().send(c.ctx)
 }
 
-// refuse releases a key that was just granted, because too many handlers are detached. That is checked
-// after the claim, so that duplicates are still answered.
-func (c *call) refuse() error {
+// refuse releases a key that was just granted, because too many handlers are detached or the server is
+// stalled. That is checked after the claim, so that duplicates are still answered.
+func (c *call) refuse(outcome Outcome, answer error) error {
 	if err := c.write(nil, firstSaveTimeout); !answered(err) {
 		c.note(OutcomeSaveFailed, err) // The key is free again when its lease ends.
 	}
-	c.note(OutcomeOverloaded, nil)
+	c.note(outcome, nil)
 	c.keyIsFree = true
-	return errOverloaded
+	return answer
 }
 
 func (c *call) storeFailed(err error) error {

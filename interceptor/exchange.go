@@ -57,7 +57,7 @@ func (e exchange) SendPushback(p wire.Pushback) {
 		_ = grpc.SendHeader(e.ctx, nil)
 	}
 	switch byHandler := wire.FromPushbackMs(values, trailer[wire.Spent]); {
-	case byHandler.Stop:
+	case byHandler.Stop && !wire.IsStallRefusal(trailer):
 	case p.Stop:
 		e.SetTrailer(wire.PushbackMs, wire.DoNotRetry)
 		if len(trailer[wire.Spent]) == 1 {

@@ -13,6 +13,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -20,6 +21,9 @@ import (
 // and still fail, it tells the caller not to retry. If a request is itself a retry, its handler's calls get
 // one attempt each. It works through the context, so handlers must pass theirs to the calls they make.
 // It is safe for concurrent use.
+//
+// A Server is stalled once five unary requests in a row have outlived their callers. Until a request
+// succeeds in time, it then answers retries with Unavailable and a stop, without running them.
 //
 // A handler can send pushback of its own by returning [policy.RetryAfter] or [policy.Permanent].
 type Server struct {
@@ -66,6 +70,15 @@ func WithFleetStop() ServerOption {
 	})
 }
 
+// WithoutStallRefusal lets retries run while the Server is stalled. Use it where callers leave on purpose
+// before their answer, as with long polls, and little else succeeds.
+func WithoutStallRefusal() ServerOption {
+	return serverOption(func(s *Server) error {
+		s.engine.Stall = nil
+		return nil
+	})
+}
+
 // WithScope derives the keys of a handler's writes from the key of the request that it serves, so that
 // a rerun sends the same ones. It is for a gateway with no store; the deduplicator does so by itself.
 // scope gets the context of each write, so it sees what any interceptor has added, and its error fails that write.
@@ -94,7 +107,7 @@ func WithFingerprint(fingerprint func(ctx context.Context, req proto.Message) ([
 
 // NewServer returns a Server. Install it before any interceptor that makes calls or deduplicates.
 func NewServer(opts ...ServerOption) (*Server, error) {
-	s := &Server{engine: engine.Server{ReserveShare: 0.1, ReserveLeast: 100 * time.Millisecond}}
+	s := &Server{engine: engine.Server{ReserveShare: 0.1, ReserveLeast: 100 * time.Millisecond, Stall: new(stall.Detector)}}
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("a ServerOption is nil")

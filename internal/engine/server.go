@@ -11,6 +11,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -27,6 +28,8 @@ type Server struct {
 	FleetStops bool
 	// Scope, if not nil, derives the keys of a handler's writes from the key of its request.
 	Scope func(context.Context) (string, error)
+	// Stall, if not nil, has retries refused while the server is stalled.
+	Stall *stall.Detector
 
 	fleets memo.Map[*allowance.Bucket]
 }
@@ -52,14 +55,23 @@ type Exchange interface {
 // Serve runs handler, whose calls learn from their context whether they may retry. It then tells the caller
 // whether the request may be retried, and returns the error to answer with.
 func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.Run) error) error {
-	terms, err := readTerms(ctx, s, e)
+	var timeout time.Duration
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = max(time.Until(deadline), 1)
+	}
+	terms, err := readTerms(s, e, timeout)
 	if err != nil {
 		return err
 	}
 	run := layer.Begin(ctx, terms)
+	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}
+	if !s.Stall.Begin(ctx, &run.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
+		return refuseRetry(e)
+	}
 	returned := false
 	defer func() {
 		run.End()
+		run.Stall.End(returned && (err == nil || wire.IsFinal(fault.Status(err).Code())))
 		if value := rerunValue(run, terms.Keys != nil && !e.Stream()); value != "" {
 			e.SetTrailer(wire.Rerun, value)
 		}
@@ -70,6 +82,9 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 	}()
 	err = handler(run)
 	returned = true
+	if run.Stall.Refused() {
+		return refuseRetry(e)
+	}
 
 	fleet := s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
 	if err == nil {
@@ -79,13 +94,21 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 	return answerFailure(s, e, run, fleet, terms.Retry, err)
 }
 
-// readTerms reads the request's retry signals, its deadline and its key.
-func readTerms[E Exchange](ctx context.Context, s *Server, e E) (terms layer.Terms, err error) {
+// refuseRetry answers a retry that a stalled server has not run. Stock clients obey the stop. Ours learn from
+// the second trailer that it holds for this replica alone.
+func refuseRetry[E Exchange](e E) error {
+	e.SendPushback(wire.Pushback{Stop: true})
+	e.SetTrailer(wire.Stalled, wire.Yes)
+	return stall.ErrRefused
+}
+
+// readTerms reads the request's retry signals and its key. timeout is the time that it came with, or zero.
+func readTerms[E Exchange](s *Server, e E, timeout time.Duration) (terms layer.Terms, err error) {
 	for _, name := range [...]string{wire.PreviousAttempts, wire.Upstream, wire.MiddlewareAttempt} {
 		terms.Retry = terms.Retry || wire.IsRetrySignal(e.Header(name))
 	}
-	if deadline, ok := ctx.Deadline(); ok {
-		terms.Reserve = max(time.Duration(s.ReserveShare*float64(time.Until(deadline))), s.ReserveLeast)
+	if timeout > 0 {
+		terms.Reserve = max(time.Duration(s.ReserveShare*float64(timeout)), s.ReserveLeast)
 	}
 	if s.Scope != nil {
 		if key, _ := keys.One(e.Header(wire.Key)); key != "" {

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
@@ -23,6 +25,10 @@ type Terms struct {
 	Reserve time.Duration
 	// Keys derives the keys of the calls made inside.
 	Keys *keys.Deriver
+	// Ticket is set for a run of a Do that has paused. InAttempt is set for a call that an inner interceptor
+	// makes during an attempt on the same dependency. See LetThrough.
+	Ticket    *pause.Ticket
+	InAttempt bool
 }
 
 // A Run is the context of one execution. A call that must only pass on a retry signal, or keep its pushback
@@ -38,6 +44,8 @@ type Run struct {
 	writes atomic.Int32
 	// recorded and keyPassedOn say what became of the key of the request that the run serves.
 	recorded, keyPassedOn atomic.Bool
+	// Stall is begun only in the Run of a server's request. It lives here to save an allocation.
+	Stall stall.Request
 
 	mu sync.Mutex
 	// pushback is what the failed calls made inside have said, and hintEnd is when the last of their hints runs out.
@@ -93,6 +101,16 @@ func (r *Run) BeneathRetry() bool {
 	return false
 }
 
+// LetThrough reports whether the Run is part of an attempt that gate has let go and is waiting for.
+func (r *Run) LetThrough(gate *pause.Gate) bool {
+	for ; r != nil; r = r.parent {
+		if r.terms.InAttempt || r.terms.Ticket.InFlightAt(gate) {
+			return true
+		}
+	}
+	return false
+}
+
 // RetryBy returns when the retries of a call with the given deadline must end, so that the server around
 // it still has time to answer. ok is false if no server keeps a reserve, or if the call was detached from
 // the request's deadline. bindsFirst says that the first attempt must end by then as well: after a write that
@@ -109,6 +127,16 @@ func (r *Run) RetryBy(deadline time.Time) (by time.Time, bindsFirst, ok bool) {
 		}
 	}
 	return time.Time{}, false, false
+}
+
+// Request returns the request that the server around the Run watches for a stall, or nil.
+func (r *Run) Request() *stall.Request {
+	for ; r != nil; r = r.parent {
+		if r.Stall.Begun() {
+			return &r.Stall
+		}
+	}
+	return nil
 }
 
 // Keys returns the innermost Deriver, or nil.

@@ -23,6 +23,8 @@ const (
 	Rerun = "idempotency-rerun"
 	// RetriesFailing says that the server's fleet allowance is empty.
 	RetriesFailing = "retry-failing"
+	// Stalled, beside a stop, says that the server is stalled and did not run the retry.
+	Stalled = "retry-stalled"
 	// Local says that the server keeps its records in its own process, and whether it may have one for the key.
 	Local = "idempotency-local"
 	// Envoy adds one of these to an answer that it makes itself to shed load.

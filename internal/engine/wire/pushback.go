@@ -47,9 +47,15 @@ func (p Pushback) Merge(q Pushback) Pushback {
 // FromMetadata reads the pushback in one block of headers or trailers.
 func FromMetadata(md metadata.MD, now time.Time) Pushback {
 	p := FromPushbackMs(md[PushbackMs], md[Spent]).Merge(FromRetryAfter(md[RetryAfter], now))
-	p.Stop = p.Stop || slices.Contains(md[Rerun], RerunNever)
-	p.RetriesFailing = slices.Contains(md[RetriesFailing], Yes)
+	stalled := IsStallRefusal(md)
+	p.Stop = p.Stop && !stalled || slices.Contains(md[Rerun], RerunNever)
+	p.RetriesFailing = stalled || slices.Contains(md[RetriesFailing], Yes)
 	return p
+}
+
+// IsStallRefusal reports whether the only stop in md is that of a stalled server, which speaks for one replica.
+func IsStallRefusal(md metadata.MD) bool {
+	return slices.Equal(md[Stalled], []string{Yes}) && slices.Equal(md[PushbackMs], []string{DoNotRetry})
 }
 
 // WorthSending reports whether an answer with this code should carry pushback. asked is what the handler's
