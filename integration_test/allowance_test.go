@@ -16,64 +16,8 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
-	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/policy"
 )
-
-func stackOf(t *testing.T, b policy.Budget, withServer bool) scenario.Stack {
-	return scenario.Stack{
-		Dial: func() []grpc.DialOption { return newClient(t, b).DialOptions() },
-		Server: func() []grpc.ServerOption {
-			if !withServer {
-				return nil
-			}
-			return signals(t)
-		},
-	}
-}
-
-func TestScenarios(t *testing.T) {
-	for _, c := range []struct {
-		scenario.Scenario
-		mostLoad, leastSuccess float64
-	}{
-		{scenario.Outage, 1.02, 0},
-		{scenario.Flaky, 1.5, 0.965},
-		{scenario.Blip, 1.2, 0.999},
-		{scenario.Burst, 3, 0.99},
-		{scenario.Overload, 1.16, 0.66},
-		{scenario.Fleet, 1.15, 0},
-	} {
-		for name, withServer := range map[string]bool{"alone": false, "with NewServer": true} {
-			if c.Clients > 1 && !withServer {
-				continue // no client can know of the others
-			}
-			bubble(t, c.Name+" "+name, func(t *testing.T) {
-				got := c.Run(t, stackOf(t, web(), withServer))
-				t.Logf("load %.3f, success %.4f", got.Load, got.Success)
-				assert.LessOrEqual(t, got.Load, c.mostLoad)
-				assert.GreaterOrEqual(t, got.Success, c.leastSuccess)
-			})
-		}
-	}
-}
-
-func TestStall(t *testing.T) {
-	recovery := func(t *testing.T, b policy.Budget, clients int) (seconds float64) {
-		synctest.Test(t, func(t *testing.T) {
-			took, recovered := scenario.Stall(t, stackOf(t, b, true), clients)
-			require.True(t, recovered)
-			seconds = took.Seconds()
-		})
-		return seconds
-	}
-	noRetries := recovery(t, web(func(b *policy.Budget) { b.MaxAttempts = 1 }), 1)
-	for clients, most := range map[int]float64{1: 1.2, 10: 2, 50: 3} {
-		got := recovery(t, web(), clients) / noRetries
-		t.Logf("%d clients: %.2f×", clients, got)
-		assert.LessOrEqual(t, got, most)
-	}
-}
 
 func TestCallsThatTimeOutTwiceEmptyTheAllowance(t *testing.T) {
 	hangTwice := func(t *testing.T, f *fixture, calls int) (rescued int) {

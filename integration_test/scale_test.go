@@ -162,3 +162,27 @@ func BenchmarkDuplicatesOfAFailingKey(b *testing.B) {
 		}
 	})
 }
+
+// The calls are paused on the real clock, and then let go. Only the time to pause and to release them counts.
+func BenchmarkPausedCalls(b *testing.B) {
+	atTwoSizes(b, 5000, func(b *testing.B, n int) {
+		b.ReportAllocs()
+		for b.Loop() {
+			b.StopTimer()
+			budget := policy.ScheduledJob()
+			budget.MaxAttempts, budget.BaseDelay = 1, 10*ms
+			retrier, err := policy.NewRetrier(budget)
+			require.NoError(b, err)
+			takeDown(b, func() error { return retrier.Do(b.Context(), fail(errDown)) })
+			b.StartTimer()
+
+			// The first probe succeeds only once all the other calls have begun.
+			var begun sync.WaitGroup
+			begun.Add(n)
+			inParallel(n, func(int) {
+				begun.Done()
+				assert.NoError(b, retrier.Do(b.Context(), func(context.Context) error { begun.Wait(); return nil }))
+			})
+		}
+	})
+}

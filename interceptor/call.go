@@ -1,6 +1,7 @@
 package interceptor
 
 import (
+	"cmp"
 	"context"
 	"hash/maphash"
 	"sync/atomic"
@@ -51,6 +52,7 @@ func (c *call) begin(state *engine.Call, enclosing *attempt, s shape, now time.T
 	}
 	if err == nil {
 		c.takeMetadata(enclosing, &req)
+		req.InAttempt = enclosing != nil && enclosing.client == c.client
 		err = engine.Begin(c.ctx, state, &c.client.engine, requestTo{c.target, c.ctx, s.request}, req, now)
 	}
 	if err != nil {
@@ -92,7 +94,7 @@ func (r requestTo) Destination() uint64 {
 
 // Wait sits out a Wait step. It also waits for a connection that is down, since a retry into that would be wasted.
 func (c call) Wait(step policy.Step) error {
-	if err := sleep(c.ctx, c.cc, step.Delay); err != nil {
+	if err := sleep(cmp.Or(step.Wake, c.ctx), c.cc, step.Delay); err != nil {
 		return err
 	}
 	if !c.options.failFast && c.cc != nil && step.ConnectWait > 0 {

@@ -65,6 +65,8 @@ type streamAttempt struct {
 	cs      grpc.ClientStream
 	clock   stopwatch
 	unwatch func() bool
+	// settling is nil unless other calls wait for this attempt's result.
+	settling *time.Timer
 	// drained is set once a read has met the end of cs. It is not guarded by mu.
 	drained atomic.Bool
 	// replaying is set while a goroutine is sending the buffer; the caller's messages queue behind it.
@@ -160,6 +162,9 @@ func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
 	if a.replaying = !s.buffer.empty() || s.closed; a.replaying {
 		go s.replay(a)
 	}
+	if s.state.Awaited() {
+		a.settling = time.AfterFunc(establishedAfter, func() { s.establish(a) })
+	}
 	s.updateClock()
 	s.changed.Broadcast()
 	return a, nil
@@ -178,6 +183,9 @@ func (s *stream) end(a *streamAttempt, err error) {
 	s.changed.Broadcast()
 	s.mu.Unlock()
 
+	if a.settling != nil {
+		a.settling.Stop()
+	}
 	a.unwatch()
 	a.cancel()
 	_ = s.asDriver(a.realError(err), func() error { return s.report(a, err, commit) }) // finish keeps the error for RecvMsg
@@ -221,6 +229,7 @@ func (s *stream) finish(err error, got *answer) {
 	if s.done {
 		return // Only the driver sets done. It gets here twice if the caller's OnFinish panics.
 	}
+	s.state.Release()
 	s.call.end(&s.state)
 	got.handTo(s.call.opts)
 

@@ -86,3 +86,21 @@ func (s *stream) expire(a *streamAttempt) {
 			"no response within %v; set LongLived in the budget if this stream may stay quiet", a.clock.limit))
 	}
 }
+
+// establishedAfter is how long a stream must stay open to show that its server is there.
+const establishedAfter = time.Second
+
+// establish lets other calls stop waiting for attempt a, which may have nothing to say for hours. While the
+// clock runs there is no need: a response or the timeout will soon tell.
+func (s *stream) establish(a *streamAttempt) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.current != a || a.responded:
+	case !a.clock.since.IsZero():
+		a.settling.Reset(establishedAfter)
+	default:
+		a.step.Peer = a.peer().Addr
+		s.state.Established(a.step)
+	}
+}

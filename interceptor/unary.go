@@ -36,7 +36,9 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 		proto.Merge(u.reply.message, message.Of(last.reply))
 	}
 	u.end(&state)
-	last.got.handTo(opts)
+	if last != nil {
+		last.got.handTo(opts)
+	}
 	return runOnFinish(opts, err)
 }
 

@@ -32,6 +32,10 @@ type Budget struct {
 	BaseDelay, MaxDelay time.Duration
 	// Factor is at least 1. Zero means 2.
 	Factor float64
+	// MaxPause is how long a call may wait, in all, instead of sending while the dependency is down: that is,
+	// once five attempts in a row, over at least a second, have failed retryably. One call at a time is sent as a
+	// probe. A pause uses no attempt, and ends with Total or the caller's deadline. Zero never pauses.
+	MaxPause time.Duration
 
 	// RetryOn lists the retryable codes. Nil means Unavailable, ResourceExhausted and DeadlineExceeded.
 	// An attempt that runs out its own timeout is retryable whatever the list says.
@@ -137,19 +141,21 @@ func WebRequest() Budget {
 	}
 }
 
-// MessageHandler is for a queue's consumer: 3 attempts of 9 s within 30 s.
+// MessageHandler is for a queue's consumer: 3 attempts of 9 s within 30 s. It pauses for up to 20 s
+// in an outage, so that workers do not spin through their queue.
 func MessageHandler() Budget {
 	return Budget{
 		CallPath: PathMessageHandler, Total: 30 * time.Second, AttemptTimeout: 9 * time.Second,
-		MaxAttempts: 3, BaseDelay: 500 * time.Millisecond, MaxDelay: 5 * time.Second,
+		MaxAttempts: 3, BaseDelay: 500 * time.Millisecond, MaxDelay: 5 * time.Second, MaxPause: 20 * time.Second,
 	}
 }
 
-// ScheduledJob is for one step of a batch job: 3 attempts of 90 s within 5 min.
+// ScheduledJob is for one step of a batch job: 3 attempts of 90 s within 5 min. It pauses for up to 3 min
+// in an outage.
 func ScheduledJob() Budget {
 	return Budget{
 		CallPath: PathScheduledJob, Total: 5 * time.Minute, AttemptTimeout: 90 * time.Second,
-		MaxAttempts: 3, BaseDelay: 2 * time.Second, MaxDelay: 30 * time.Second,
+		MaxAttempts: 3, BaseDelay: 2 * time.Second, MaxDelay: 30 * time.Second, MaxPause: 3 * time.Minute,
 	}
 }
 

@@ -26,8 +26,13 @@ type Call struct {
 	schedule schedule
 	tally    tally
 	history  history
+	holds    holds
+	// wakes is Request.Wakes.
+	wakes bool
 	// responded is the id of the attempt that last gave the caller a response, or zero.
 	responded int
+	// credited is the id of the attempt that last counted as a success for the dependency, or zero.
+	credited int
 
 	done   bool
 	result error
@@ -49,6 +54,7 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 	b := r.lookup(ctx, req.Method)
 	r.warnIfUnmet(ctx, b, req)
 	c.retrier, c.ctx, c.run, c.budget, c.method, c.start = r, ctx, layer.From(ctx), b, req.Method, now
+	c.wakes = req.Wakes
 	c.limits = limits{
 		attempts: lower(min(b.MaxAttempts, r.ceiling), req.MaxAttempts),
 		total:    lower(b.Total, req.Total),
@@ -87,7 +93,11 @@ func (c *Call) Next(now time.Time) Step {
 	case c.done:
 		return Step{Action: Done, Err: c.result}
 	case c.tally.started == 0:
-		return c.send(attempt{start: at}, c.planDeadlines())
+		firstEnd := c.planDeadlines()
+		if step, how := c.passGate(now); how == held {
+			return step
+		}
+		return c.send(attempt{start: at}, firstEnd)
 	case c.tally.running == 0:
 		return c.afterWait(now)
 	case at < c.schedule.nextAttempt:
@@ -151,6 +161,7 @@ func (c *Call) Report(sent Step, err error, now time.Time) Step {
 	}
 	c.Responded(sent)
 	c.done = true
+	c.Release()
 	c.record(sent.reported(), stop(ReasonOK), nil, now)
 	c.recordEnd(sent.reported(), stop(ReasonOK), nil, now)
 	return Step{Action: Done}
@@ -165,7 +176,12 @@ func (c *Call) Fail(sent Step, f Failure, now time.Time) Step {
 	if c.tally.running--; c.done || c.tally.running > 0 && c.responded != 0 && c.responded != a.id {
 		return c.superseded(a, f.Err, now)
 	}
+	inVain := c.probedInVain(&f, now)
 	c.remember(a, &f, now)
+	if inVain && c.history.kind.retryable() {
+		c.tally.made--
+		f.DownFor = 0
+	}
 	if f.Committed == "" && c.responded == a.id {
 		f.Committed = ReasonCommitted
 	}
@@ -173,6 +189,9 @@ func (c *Call) Fail(sent Step, f Failure, now time.Time) Step {
 	v := c.decide(&f, now)
 	if renewed && v.decision == Retry && v.reason != ReasonHedged {
 		v.reason = ReasonResume
+	}
+	if inVain && v.decision == Retry {
+		v.delay = 0 // The gate spaces the probes.
 	}
 	return c.follow(a, v, now)
 }
@@ -219,6 +238,9 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.nextPrice = tokenForfeited
 	default:
 		h.nextPrice = tokenRefundable
+	}
+	if h.nextPrice != tokenCarriedOver {
+		c.closeClaim()
 	}
 
 	if pushback.Hinted {
@@ -282,7 +304,10 @@ func (c *Call) follow(a attempt, v verdict, now time.Time) Step {
 	if c.tally.running == 0 {
 		c.waited += v.delay
 		// Keep a tenth of the time for one more attempt, so that the caller gets the dial error and not a timeout.
-		step.ConnectWait = min(connectWait, (c.timeLeft(at)-v.delay)/10*9)
+		// A call that is about to pause waits at the gate instead.
+		if !c.mustPause() {
+			step.ConnectWait = min(connectWait, (c.timeLeft(at)-v.delay)/10*9)
+		}
 	}
 	c.record(a, v, c.history.err, now)
 	return step
@@ -296,12 +321,24 @@ func (c *Call) Retryable() bool { return c.history.kind.retryable() }
 // allowance. If it fails after all, the call is Done, unless Failure.Resume lets it go on. A stream calls
 // it on its first response, since its Report may be hours away. Others need not.
 func (c *Call) Responded(sent Step) {
-	if a := sent.reported(); c.responded != a.id {
-		c.responded = a.id
+	c.responded = sent.attempt.id
+	c.Established(sent)
+}
+
+// Established says that a stream's attempt has stayed open long enough to show that its server is there,
+// though it has nothing to say. Like [Call.Responded] it counts as a success, so that other calls do not wait
+// for this one. But the attempt can still be retried.
+func (c *Call) Established(sent Step) {
+	if a := sent.reported(); c.credited != a.id {
+		c.credited = a.id
 		c.noteAnswer(a)
 		c.retrier.allowance.Succeeded(c.earnsRefund(a))
+		c.closeClaim()
 	}
 }
+
+// Awaited reports whether other calls may be waiting for the result of the attempt that is running.
+func (c *Call) Awaited() bool { return c.holds.ticket != nil || c.holds.claim != nil }
 
 // Abort ends the call as if its context had been cancelled with cause, and returns Done. Call it in
 // place of Next if a wait has become pointless, say because the connection was closed.
@@ -310,6 +347,7 @@ func (c *Call) Abort(cause error, now time.Time) Step {
 	case c.done:
 	case c.history.err == nil:
 		c.done, c.result = true, errors.Join(context.Canceled, cause)
+		c.Release()
 	default:
 		c.giveUp(stop(ReasonCanceled), interruption{context.Canceled, cause}, now)
 	}

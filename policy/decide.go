@@ -15,7 +15,8 @@ import (
 //
 //   - decide, when an attempt has failed. A rule about the failure itself belongs in mayRetry, and one about
 //     time or the allowance in fit.
-//   - afterWait, when the wait before a retry is over, for what may have changed meanwhile.
+//   - afterWait, when the wait before a retry is over, for what may have changed meanwhile. It may begin one
+//     of the waits in pause.go.
 //   - mayHedge, when a hedge is due.
 
 // A verdict is a decision, its reason, and the wait before a retry.
@@ -115,7 +116,7 @@ func (c *Call) fit(v verdict, now time.Time) verdict {
 	switch {
 	case v.delay >= left:
 		return escalate(ReasonTimeUsed)
-	case c.history.nextPrice.needsToken() && c.retrier.allowance.InOutage(now, c.lastRetryShare()):
+	case c.history.nextPrice.needsToken() && !c.mustPause() && c.retrier.allowance.InOutage(now, c.lastRetryShare()):
 		// The allowance has been empty for a while, so waiting for a token would only delay the failure.
 		return escalate(ReasonThrottled)
 	}
@@ -126,6 +127,8 @@ func (c *Call) fit(v verdict, now time.Time) verdict {
 func (c *Call) afterWait(now time.Time) Step {
 	at := now.Sub(c.start)
 	switch err := c.ctx.Err(); {
+	case c.holds.kind == inPause:
+		// passGate judges the time.
 	case errors.Is(err, context.Canceled):
 		return c.giveUp(stop(ReasonCanceled), interruption{err: err}, now)
 	case err != nil || at >= c.schedule.callerEnd:
@@ -136,16 +139,33 @@ func (c *Call) afterWait(now time.Time) Step {
 		return Step{Action: Wait, Delay: c.schedule.nextAttempt - at}
 	}
 
+	switch step, how := c.passGate(now); how {
+	case held:
+		return step
+	case inTurn:
+		// The gate paces these retries, and the outage has emptied the allowance.
+		c.history.nextPrice = free
+	case unhindered:
+	}
+
 	share, isLast := allowance.UpperHalf, c.tally.used()+1 >= c.limits.attempts
 	if isLast {
 		share = c.lastRetryShare()
 	}
-	if price := c.history.nextPrice; !price.needsToken() || c.retrier.allowance.Take(now, share) {
-		return c.send(attempt{start: at, price: price}, c.schedule.retryEnd)
+	answer := allowance.Granted
+	if c.history.nextPrice.needsToken() {
+		var step Step
+		if step, answer = c.askForToken(share, isLast, now); answer == allowance.Wait {
+			return step
+		}
+	}
+	if answer == allowance.Granted {
+		return c.send(attempt{start: at, price: c.history.nextPrice}, c.schedule.retryEnd)
 	}
 
-	// There is no token, so this attempt is skipped. The call waits for its next one, if it has one:
-	// by then the retries of other calls may have succeeded and returned their tokens.
+	// There is no token and none to wait for, so this attempt is skipped. The call waits for its next one, if it
+	// has one: by then other calls may have succeeded and earned some.
+	c.Release()
 	c.tally.skipped++
 	v := escalate(ReasonThrottled)
 	if !isLast {
@@ -156,7 +176,7 @@ func (c *Call) afterWait(now time.Time) Step {
 
 // mayHedge reports whether a hedge that is due may be sent, and takes its token if so.
 func (c *Call) mayHedge(now time.Time) bool {
-	return c.responded == 0 && c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.TakeSpare(now)
+	return c.responded == 0 && !c.mustPause() && c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.TakeSpare(now)
 }
 
 // lastRetryShare returns the part of the allowance that the call's last retry may use. Earlier retries

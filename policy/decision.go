@@ -45,9 +45,10 @@ const (
 
 // Reasons to escalate.
 const (
-	ReasonAttemptsUsed Reason = "attempts_used" // no attempt is left
-	ReasonTimeUsed     Reason = "time_used"     // the time is up, or too short for the back-off
-	ReasonHintTooLong  Reason = "hint_too_long" // the server's hint does not fit
-	ReasonThrottled    Reason = "throttled"     // the call's share of the allowance is empty
-	ReasonUnreachable  Reason = "unreachable"   // dialling has failed for longer than Total
+	ReasonAttemptsUsed   Reason = "attempts_used"   // no attempt is left
+	ReasonTimeUsed       Reason = "time_used"       // the time is up, or too short for the back-off
+	ReasonHintTooLong    Reason = "hint_too_long"   // the server's hint does not fit
+	ReasonThrottled      Reason = "throttled"       // the call's share of the allowance is empty
+	ReasonUnreachable    Reason = "unreachable"     // dialling has failed for longer than Total
+	ReasonDependencyDown Reason = "dependency_down" // the dependency stayed down for as long as the call could pause
 )

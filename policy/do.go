@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -81,7 +82,8 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 		return err
 	}
 	now := time.Now()
-	call := r.Begin(ctx, Request{}, now)
+	call := r.Begin(ctx, Request{Wakes: true}, now)
+	defer call.Release()
 	if match.Repeats(call.budget.Safety, false) {
 		call.run.CountWrite(layer.RepeatsAlways, 1)
 	}
@@ -89,13 +91,13 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 	for step := call.Next(now); ; {
 		switch step.Action {
 		case Send:
-			if f := runOnce(ctx, step, fn, loop); f.Err != nil {
+			if f := call.runOnce(step, fn, loop); f.Err != nil {
 				step = call.Fail(step, f, time.Now())
 			} else {
 				step = call.Report(step, nil, time.Now())
 			}
 		case Wait:
-			clock.Sleep(ctx, step.Delay)
+			clock.Sleep(cmp.Or(step.Wake, ctx), step.Delay)
 			step = call.Next(time.Now())
 		case Done:
 			return step.Err
@@ -104,10 +106,10 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 }
 
 // runOnce makes one attempt. The Failure has no Err if it succeeded.
-func runOnce(ctx context.Context, step Step, fn func(context.Context) error, loop *keys.Loop) Failure {
-	ctx, cancel := context.WithDeadline(ctx, step.Deadline)
+func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop) Failure {
+	ctx, cancel := context.WithDeadline(c.ctx, step.Deadline)
 	defer cancel()
-	run := layer.Begin(ctx, layer.Terms{KeepsPushback: true, Retry: step.Previous > 0, Keys: loop.NewRun()})
+	run := layer.Begin(ctx, layer.Terms{KeepsPushback: true, Retry: step.Previous > 0, Keys: loop.NewRun(), Ticket: c.holds.ticket})
 	defer run.End()
 
 	err := fn(run)

@@ -19,12 +19,13 @@ type Error struct {
 	// Decision is Stop if no more should be tried, and Escalate if the budget ran out.
 	Decision Decision
 	Reason   Reason
-	// Attempts is how many were made. Those that the allowance skipped do not count.
+	// Attempts is how many were made. Those that the allowance skipped do not count. It is zero for a call that
+	// ended in a pause and was never sent.
 	Attempts int
 	// RetryAfter is what remains of the server's hint, or zero. It is as long as the server said:
 	// bound it before you sleep on it.
 	RetryAfter time.Duration
-	// Err is the last attempt's error.
+	// Err is the last attempt's error. If there was no attempt, it is the last that another call got from the dependency.
 	Err error
 
 	// earlier is the last real cause, if Err is only a timeout.
@@ -43,8 +44,12 @@ func (e *Error) Error() string {
 		noun = "attempt"
 	}
 	text := fmt.Sprintf("%s (%s) after %d %s: ", e.Decision, e.Reason, e.Attempts, noun)
+	waiting := " while waiting to retry: "
+	if e.Attempts == 0 {
+		text, waiting = fmt.Sprintf("%s (%s), never sent: ", e.Decision, e.Reason), " while the dependency was down: "
+	}
 	if e.interrupted != nil {
-		text += e.interrupted.Error() + " while waiting to retry: "
+		text += e.interrupted.Error() + waiting
 	}
 	text += fmt.Sprint(e.Err)
 	if e.earlier != nil {

@@ -18,6 +18,8 @@ type interruption struct {
 // giveUp ends a call that failed. It builds the caller's error, and tells the handler or the Do around the
 // call whether they may be retried in their place.
 func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
+	c.endWait(now.Sub(c.start))
+	c.Release()
 	h := &c.history
 	pushback := c.pushback(v, now.Sub(c.start))
 	c.run.AddPushback(pushback, now)

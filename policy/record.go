@@ -30,7 +30,7 @@ type Record struct {
 	// Attempt counts from 1.
 	Attempt      int
 	AttemptsLeft int
-	// Skipped says that the attempt was not sent, because the allowance had no token.
+	// Skipped says that the attempt was not sent, because the allowance had no token or the dependency stayed down.
 	Skipped bool
 	// Hedge says that the attempt was sent while another was running.
 	Hedge bool
@@ -66,6 +66,17 @@ type Observer struct {
 	// OnReplica hears of each replica that package failover sets aside or brings back. The context is that
 	// of the call which noticed.
 	OnReplica func(context.Context, ReplicaChange)
+	// OnDependency hears when the dependency goes down, as [Budget.MaxPause] defines it, and when it is back.
+	// It does so with or without a MaxPause. The context is that of the call which noticed.
+	OnDependency func(context.Context, DependencyChange)
+}
+
+// A DependencyChange is a dependency going down, or coming back.
+type DependencyChange struct {
+	Dependency string
+	// Down is false for one that is back. DownFor is then the time since the first of its failures.
+	Down    bool
+	DownFor time.Duration
 }
 
 // A ReplicaChange is a replica being set aside for its failures, or being brought back.
@@ -137,7 +148,7 @@ func (c *Call) describe(a attempt, v verdict, err error, now time.Time) Record {
 		Attempt: a.number, AttemptsLeft: max(c.limits.attempts-c.tally.used(), 0), Skipped: a.id == 0, Hedge: a.hedge,
 		Decision: v.decision, Reason: v.reason,
 		Delay: v.delay, Timeout: max(a.end-a.start, 0), Elapsed: now.Sub(c.start), Total: c.limits.total,
-		Retries: c.tally.started - 1, Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
+		Retries: max(c.tally.started-1, 0), Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
 	}
 	if a.peer != nil {
 		r.Peer = a.peer.String()

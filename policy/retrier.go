@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
+	"github.com/retrybudget/retrybudget/internal/engine/pause"
 	"github.com/retrybudget/retrybudget/internal/engine/peers"
 )
 
@@ -32,6 +33,7 @@ type Retrier struct {
 type dependency struct {
 	set       atomic.Pointer[Set]
 	allowance *allowance.Bucket
+	gate      pause.Gate
 	peers     peers.Tracker
 	ceiling   int
 	// updating makes an Update change the set and the allowance's settings together.

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"context"
 	"net"
 	"time"
 )
@@ -15,6 +16,9 @@ type Request struct {
 	Total, AttemptTimeout time.Duration
 	// Concurrent says that the caller can run attempts side by side, so that the budget may hedge.
 	Concurrent bool
+	// Wakes says that the driver heeds Step.Wake, and calls [Call.Release] if it stops before Done. Without it,
+	// a call that waits for other calls looks again every 50 ms, and has no place in their queue.
+	Wakes bool
 }
 
 // An Action is what a [Step] asks for.
@@ -44,6 +48,8 @@ type Step struct {
 
 	// Delay, for Wait, is how long. It is the largest Duration if only a running attempt can end the wait.
 	Delay time.Duration
+	// Wake, for Wait, is nil or a context that ends when Next is due early. It derives from the call's context.
+	Wake context.Context
 	// ConnectWait, for Wait, is how much longer the caller may then wait for a connection that is down.
 	ConnectWait time.Duration
 

@@ -42,6 +42,7 @@ func (b Budget) Validate() error {
 	c.need(b.BaseDelay >= 0, "BaseDelay", "must not be negative, and is %v", b.BaseDelay)
 	c.needOrder(b.MaxDelay >= max(b.BaseDelay, 0), "MaxDelay", b.MaxDelay, "at least", "BaseDelay", b.BaseDelay)
 	c.need(zeroOrAtLeast(b.Factor, 1), "Factor", "must be a finite number of at least 1, not %v", b.Factor)
+	c.need(b.MaxPause >= 0, "MaxPause", "must not be negative, and is %v", b.MaxPause)
 	for _, code := range b.RetryOn {
 		c.need(code > codes.OK && code <= codes.Unauthenticated, "RetryOn", "holds %v, which is no error code", code)
 	}

@@ -13,6 +13,7 @@ import (
 
 type observer struct {
 	attempts, calls, layers, replicas metric.Int64Counter
+	down                              metric.Int64UpDownCounter
 	retries                           metric.Int64Histogram
 	delay                             metric.Float64Histogram
 	level                             metric.Float64Gauge
@@ -31,7 +32,7 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 	}
 	var (
 		o    observer
-		errs [7]error
+		errs [8]error
 	)
 	o.attempts, errs[0] = meter.Int64Counter("retrybudget.attempts", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Attempts, by the decision that followed each."))
@@ -49,10 +50,14 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 		metric.WithDescription("Other retry layers found, counted once by each client."))
 	o.replicas, errs[6] = meter.Int64Counter("retrybudget.replica.changes", metric.WithUnit("{change}"),
 		metric.WithDescription("Replicas that failover set aside or brought back."))
+	o.down, errs[7] = meter.Int64UpDownCounter("retrybudget.dependency.down", metric.WithUnit("{client}"),
+		metric.WithDescription("Clients that find the dependency down."))
 	if err := errors.Join(errs[:]...); err != nil {
 		return policy.Observer{}, err
 	}
-	return policy.Observer{OnAttempt: o.onAttempt, OnCall: o.onCall, OnSecondLayer: o.onSecondLayer, OnReplica: o.onReplica}, nil
+	return policy.Observer{
+		OnAttempt: o.onAttempt, OnCall: o.onCall, OnSecondLayer: o.onSecondLayer, OnReplica: o.onReplica, OnDependency: o.onDependency,
+	}, nil
 }
 
 func (o *observer) labels(r *policy.Record) labels {
@@ -115,4 +120,12 @@ func (o *observer) onReplica(ctx context.Context, c policy.ReplicaChange) {
 		l.change = "set_aside"
 	}
 	o.replicas.Add(ctx, 1, o.series.of(l).add...)
+}
+
+func (o *observer) onDependency(ctx context.Context, c policy.DependencyChange) {
+	change := int64(-1)
+	if c.Down {
+		change = 1
+	}
+	o.down.Add(ctx, change, o.series.of(labels{dependency: o.dependencies.bound(c.Dependency)}).add...)
 }

@@ -158,6 +158,22 @@ func TestReplicas(t *testing.T) {
 	})
 }
 
+func TestAnOutageIsAMetric(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, b := newMeter(t), policy.MessageHandler()
+		b.Dependency = "ledger"
+		client := m.client(b)
+		m.faults.Always(rig.Get, retrytest.Fail(codes.Unavailable))
+		for range 5 {
+			require.Error(t, get(t.Context(), client))
+		}
+		assert.Equal(t, map[string]int64{"ledger": 1}, m.sums("retrybudget.dependency.down", "dependency"))
+		m.faults.Always(rig.Get, retrytest.Pass())
+		require.NoError(t, get(t.Context(), client))
+		assert.Equal(t, map[string]int64{"ledger": 0}, m.sums("retrybudget.dependency.down", "dependency"))
+	})
+}
+
 func TestDeduplication(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := newMeter(t)
@@ -212,6 +228,7 @@ func TestNamesAndUnitsArePinned(t *testing.T) {
 	m.observer.OnCall(t.Context(), policy.Record{})
 	m.observer.OnSecondLayer(t.Context(), policy.SecondLayer{})
 	m.observer.OnReplica(t.Context(), policy.ReplicaChange{})
+	m.observer.OnDependency(t.Context(), policy.DependencyChange{})
 	units := make(map[string]string)
 	for name, metric := range m.collect() {
 		units[name] = metric.Unit
@@ -219,7 +236,7 @@ func TestNamesAndUnitsArePinned(t *testing.T) {
 	assert.Equal(t, map[string]string{
 		"retrybudget.attempts": "{attempt}", "retrybudget.calls": "{call}", "retrybudget.call.retries": "{attempt}",
 		"retrybudget.call.delay": "s", "retrybudget.allowance.level": "1", "retrybudget.second_layers": "{layer}",
-		"retrybudget.replica.changes": "{change}",
+		"retrybudget.replica.changes": "{change}", "retrybudget.dependency.down": "{client}",
 	}, units)
 }
 

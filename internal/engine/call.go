@@ -22,6 +22,8 @@ type Request struct {
 	Stream bool
 	// IsRetry says that a layer around the transport is making this call as a retry.
 	IsRetry bool
+	// InAttempt says that an inner interceptor is making this call, during an attempt on the same dependency.
+	InAttempt bool
 	// KeyChoice is what the caller's options say about the key.
 	KeyChoice keys.Choice
 	// HeaderKeys are the keys that the caller put in the call's headers. InboundKeys are those of the
@@ -73,9 +75,10 @@ type Call struct {
 
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
 func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req Request, now time.Time) error {
-	if req.IsRetry {
-		ctx = layer.Begin(ctx, layer.Terms{Retry: true})
+	if req.IsRetry || req.InAttempt {
+		ctx = layer.Begin(ctx, layer.Terms{Retry: req.IsRetry, InAttempt: req.InAttempt})
 	}
+	req.Wakes = true
 	c.client, c.ctx, c.method, c.stream, c.run = client, ctx, req.Method, req.Stream, layer.From(ctx)
 	c.machine = *client.Retrier.Begin(ctx, req.Request, now)
 	c.budget = c.machine.Budget()
@@ -149,6 +152,15 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 	c.machine.Responded(sent)
 	route.Responded()
 }
+
+// Established is [policy.Call.Established].
+func (c *Call) Established(sent policy.Step) { c.machine.Established(sent) }
+
+// Awaited is [policy.Call.Awaited].
+func (c *Call) Awaited() bool { return c.machine.Awaited() }
+
+// Release is [policy.Call.Release].
+func (c *Call) Release() { c.machine.Release() }
 
 // AfterWait returns the step that follows a wait. err is the result of [Transport.Wait].
 func (c *Call) AfterWait(err error, now time.Time) policy.Step {

@@ -25,6 +25,7 @@ func Hedge[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 		panicked any
 		ended    = make(chan *runner[A, T], c.budget.MaxAttempts)
 	)
+	defer c.Release()
 	step := c.Next(now)
 	for step.Action != policy.Done && panicked == nil {
 		switch {

@@ -16,8 +16,8 @@ type Transport[A Attempt] interface {
 	NewAttempt(Plan) A
 	// Send makes the attempt, and returns when it has ended. A hedged call runs several at once.
 	Send(A) Result
-	// Wait sits out a Wait step. It returns early if the call's context ends, and returns an error only
-	// if no further attempt can succeed.
+	// Wait sits out a Wait step. It returns early if the step's Wake or the call's context ends, and returns an
+	// error only if no further attempt can succeed.
 	Wait(policy.Step) error
 }
 
@@ -29,9 +29,10 @@ type Attempt interface {
 	Route() *replica.Route
 }
 
-// Retry runs a call one attempt at a time, on the caller's goroutine. It returns the last attempt, and the
-// call's error.
+// Retry runs a call one attempt at a time, on the caller's goroutine. It returns the last attempt, which is
+// the zero A if the call ended in a pause, and the call's error.
 func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err error) {
+	defer c.Release()
 	for step := c.Next(now); ; {
 		switch step.Action {
 		case policy.Send:

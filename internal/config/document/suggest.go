@@ -7,7 +7,7 @@ import (
 )
 
 // maxListed is how many choices a message lists.
-const maxListed = 20
+const maxListed = 30
 
 // Fold makes "Web Request", "web_request" and "WebRequest" equal.
 func Fold(text string) string {

@@ -49,7 +49,7 @@ func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (pol
 			s.Source = FromEntry
 		case f == safety && protoIdempotent:
 			s.Source = FromProto
-		case f != hedgeAfter && slices.Contains(timingFields, f):
+		case f == maxPause, f != hedgeAfter && slices.Contains(timingFields, f):
 			s.Source, s.Preset = FromPreset, e.preset.CallPath
 		}
 		all[i] = s

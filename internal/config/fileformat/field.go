@@ -51,6 +51,8 @@ var (
 		func(b *budget) *time.Duration { return &b.MaxDelay })
 	factor = define("factor", "Factor", ofRule, positive(document.Value.Float),
 		func(b *budget) *float64 { return &b.Factor })
+	maxPause = define("maxPauseMs", "MaxPause", ofRule, milliseconds,
+		func(b *budget) *time.Duration { return &b.MaxPause })
 	hedgeAfter = define("hedgeAfterMs", "HedgeAfter", ofRule, milliseconds,
 		func(b *budget) *time.Duration { return &b.HedgeAfter })
 	safety = define("safety", "Safety", ofMethod, safetyKind,
@@ -62,7 +64,7 @@ var (
 
 	// budgetFields stand in an entry or a method rule.
 	budgetFields = []*field{
-		criticality, total, timeout, maxAttempts, baseDelay, maxDelay, factor,
+		criticality, total, timeout, maxAttempts, baseDelay, maxDelay, factor, maxPause,
 		define("retryOn", "RetryOn", ofRule, codeList, func(b *budget) *[]codes.Code { return &b.RetryOn }),
 		define("exhaustedNeedsHint", "ExhaustedNeedsHint", ofRule, plain(document.Value.Bool),
 			func(b *budget) *bool { return &b.ExhaustedNeedsHint }),

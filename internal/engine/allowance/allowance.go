@@ -3,6 +3,7 @@ package allowance
 
 import (
 	"cmp"
+	"container/list"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -51,6 +52,10 @@ type Bucket struct {
 	refusals clock.Streak
 	// stuck counts the calls that timed out twice since the last success, or since the bucket was full.
 	stuck int
+
+	// lent counts the open Claims that hold a refundable token. The lists hold those that wait for one.
+	lent                      int
+	lastRetries, earlyRetries list.List
 }
 
 // New returns a full bucket.
@@ -79,13 +84,14 @@ func (b *Bucket) Succeeded(refund bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.stuck = 0
-	b.add(b.settings.PerSuccess)
+	earned := b.settings.PerSuccess
 	if refund {
-		b.add(1)
+		earned++
 	}
+	b.add(earned)
 }
 
-// Take takes a token for a retry. A refusal counts towards InOutage.
+// Take takes a token, or is refused at once. A refusal counts towards InOutage.
 func (b *Bucket) Take(now time.Time, share Share) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -120,7 +126,7 @@ func (b *Bucket) TimedOutTwice(now time.Time) {
 func (b *Bucket) InOutage(now time.Time, share Share) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.has(now, share) || b.refusals.Length(now, patience) < patience {
+	if b.refill(now); b.has(share) || b.refusals.Length(now, patience) < patience {
 		return false
 	}
 	b.refusals.Extend(now, patience)
@@ -139,17 +145,21 @@ func (b *Bucket) Level(now time.Time) float64 {
 }
 
 func (b *Bucket) take(now time.Time, share Share) bool {
-	if !b.has(now, share) {
+	if b.refill(now); !b.has(share) {
 		return false
 	}
-	if !b.settings.Disabled {
-		b.add(-1)
-	}
+	b.takeOne()
 	return true
 }
 
-func (b *Bucket) has(now time.Time, share Share) bool {
-	b.refill(now)
+func (b *Bucket) takeOne() {
+	if !b.settings.Disabled {
+		b.tokens--
+		b.full.Store(false)
+	}
+}
+
+func (b *Bucket) has(share Share) bool {
 	need := 1.0
 	if share == UpperHalf {
 		need += b.settings.Tokens / 2
@@ -166,6 +176,7 @@ func (b *Bucket) refill(now time.Time) {
 
 func (b *Bucket) add(tokens float64) {
 	b.tokens = min(b.tokens+tokens, b.settings.Tokens)
+	b.wakeWhile(b.has, (*Claim).grant)
 	if b.full.Store(b.tokens == b.settings.Tokens); b.full.Load() {
 		b.stuck = 0
 	}

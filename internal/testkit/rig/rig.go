@@ -1,5 +1,5 @@
 // Package rig sets up real gRPC servers and clients over bufconn, for this module's tests.
-// Inside a synctest bubble they run on its clock.
+// Inside a synctest bubble they run on its clock. ServeTCP is for tests that need real sockets.
 package rig
 
 import (
@@ -29,20 +29,52 @@ var ErrRefused = errors.New("connection refused")
 type Server struct {
 	register func(*grpc.Server)
 	opts     []grpc.ServerOption
+	listen   func() listener
 
 	mu       sync.Mutex
 	server   *grpc.Server
-	listener *bufconn.Listener
+	listener listener
+}
+
+// A listener can also be dialled.
+type listener interface {
+	net.Listener
+	DialContext(context.Context) (net.Conn, error)
+}
+
+type tcpListener struct{ net.Listener }
+
+func (l tcpListener) DialContext(ctx context.Context) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, "tcp", l.Addr().String())
+}
+
+func listenTCP(t TB) listener {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	return tcpListener{l}
 }
 
 // Serve starts a Server for the test service.
 func Serve(t TB, service testsvc.TestServiceServer, opts ...grpc.ServerOption) *Server {
-	return ServeAny(t, func(s *grpc.Server) { testsvc.RegisterTestServiceServer(s, service) }, opts...)
+	return ServeAny(t, registering(service), opts...)
+}
+
+// ServeTCP is Serve on loopback TCP, and so on the real clock.
+func ServeTCP(t TB, service testsvc.TestServiceServer, opts ...grpc.ServerOption) *Server {
+	return serve(t, registering(service), func() listener { return listenTCP(t) }, opts)
+}
+
+func registering(service testsvc.TestServiceServer) func(*grpc.Server) {
+	return func(s *grpc.Server) { testsvc.RegisterTestServiceServer(s, service) }
 }
 
 // ServeAny starts a Server for whatever register adds.
 func ServeAny(t TB, register func(*grpc.Server), opts ...grpc.ServerOption) *Server {
-	s := &Server{register: register, opts: append([]grpc.ServerOption{grpc.WaitForHandlers(true)}, opts...)}
+	return serve(t, register, func() listener { return bufconn.Listen(256 << 10) }, opts)
+}
+
+func serve(t TB, register func(*grpc.Server), listen func() listener, opts []grpc.ServerOption) *Server {
+	s := &Server{register: register, listen: listen, opts: append([]grpc.ServerOption{grpc.WaitForHandlers(true)}, opts...)}
 	s.Start()
 	t.Cleanup(s.Stop)
 	return s
@@ -50,7 +82,7 @@ func ServeAny(t TB, register func(*grpc.Server), opts ...grpc.ServerOption) *Ser
 
 // Start starts a Server that is stopped.
 func (s *Server) Start() {
-	server, listener := grpc.NewServer(s.opts...), bufconn.Listen(256<<10)
+	server, listener := grpc.NewServer(s.opts...), s.listen()
 	s.register(server)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -45,7 +45,13 @@ var (
 	Burst    = Scenario{"burst", 200, 1, 0, down(0, 150*time.Millisecond)}
 	Overload = Scenario{"overload", 9000, 1, time.Second / 300, overloaded}
 	Fleet    = Scenario{"fleet", 6000, 200, time.Second / 200, down(0, time.Hour)}
+	// These two are down from 1 s until BackAt.
+	Return    = Scenario{"return", 6400, 1, time.Second / 200, down(time.Second, BackAt-time.Second)}
+	JobReturn = Scenario{"jobs", 640, 1, time.Second / 20, down(time.Second, BackAt-time.Second)}
 )
+
+// BackAt is when the server of Return and JobReturn comes back.
+const BackAt = 31 * time.Second
 
 func down(from, length time.Duration) func() func(int, time.Duration) codes.Code {
 	return func() func(int, time.Duration) codes.Code {
@@ -87,6 +93,8 @@ func overloaded() func(int, time.Duration) codes.Code {
 type Result struct {
 	// Load is arrivals at the server for each call; Success is the share of calls that succeeded.
 	Load, Success float64
+	// LastFailure is when the last call that failed ended.
+	LastFailure time.Duration
 }
 
 // Run runs the scenario to its end.
@@ -110,15 +118,20 @@ func (s Scenario) Run(t rig.TB, stack Stack) Result {
 		return new(testsvc.GetResponse), status.Error(code, s.Name)
 	}}, stack.Server()...)
 
-	var succeeded atomic.Int64
+	var succeeded, lastFailure atomic.Int64
 	offer(dial(t, server, stack, s.Clients), func(call int) bool { return call < s.Calls }, s.Every, func(_ int, err error) {
 		if err == nil {
 			succeeded.Add(1)
+		} else {
+			lastFailure.Store(int64(time.Since(start)))
 		}
 	})
 	mu.Lock()
 	defer mu.Unlock()
-	return Result{Load: float64(arrivals) / float64(s.Calls), Success: float64(succeeded.Load()) / float64(s.Calls)}
+	return Result{
+		Load: float64(arrivals) / float64(s.Calls), Success: float64(succeeded.Load()) / float64(s.Calls),
+		LastFailure: time.Duration(lastFailure.Load()),
+	}
 }
 
 func dial(t rig.TB, server *rig.Server, stack Stack, n int) []testsvc.TestServiceClient {

@@ -12,17 +12,18 @@ import (
 )
 
 const (
-	freezeAt, thawAt = 2 * time.Second, 7 * time.Second
-	stallEvery       = answerTime * 5 / 4 // 80% of what the server can do
+	freezeAt   = 2 * time.Second
+	stallEvery = answerTime * 5 / 4 // 80% of what the server can do
 	// StallLimit is how long after the freeze Stall waits for a recovery.
 	StallLimit = 2 * time.Minute
 )
 
-// Stall freezes a queueing server at 80% load for 5 s. The server then works through its queue, though
+// Stall freezes a queueing server at 80% load for a while. The server then works through its queue, though
 // many callers have left. Stall returns how long after the freeze the last call that failed began,
 // and false if calls were still failing at StallLimit.
-func Stall(t rig.TB, stack Stack, clients int) (recovery time.Duration, recovered bool) {
+func Stall(t rig.TB, stack Stack, freeze time.Duration, clients int) (recovery time.Duration, recovered bool) {
 	var (
+		thawAt    = freezeAt + freeze
 		mu        sync.Mutex
 		busyUntil time.Duration
 		start     = time.Now()
