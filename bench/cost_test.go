@@ -47,10 +47,10 @@ type variant struct {
 // The first variant is benchstat's base.
 func interceptorsAlone() []variant {
 	return []variant{
-		{"middleware", alone(rig.Charge, middleware()...)},
+		{"middleware", alone(rig.Charge, middleware(web)...)},
 		{"idempotent", alone(rig.Get, ours().UnaryClientInterceptor())},
 		{"keyed", alone(rig.Charge, ours().UnaryClientInterceptor())},
-		{"failsafe", alone(rig.Charge, failsafe())},
+		{"failsafe", alone(rig.Charge, failsafeWith(web))},
 	}
 }
 
@@ -79,7 +79,7 @@ func measureAll(b *testing.B, variants []variant, goroutines ...int) {
 
 // BenchmarkAlone includes the least that any interceptor with a timeout can cost: one context.WithTimeout.
 func BenchmarkAlone(b *testing.B) {
-	measureAll(b, append(interceptorsAlone(), variant{"timeout", alone(rig.Charge, middleware()[0])}), 1, 64)
+	measureAll(b, append(interceptorsAlone(), variant{"timeout", alone(rig.Charge, middleware(web)[0])}), 1, 64)
 }
 
 // BenchmarkInHandler serves a keyed request that makes one call. Ours has NewServer with a Scope, so
@@ -124,8 +124,8 @@ func overBufconn(b *testing.B, through func(testsvc.TestServiceClient) call) (va
 		lib  string
 		opts []grpc.DialOption
 	}{
-		{"middleware", contenders[3].Dial()}, {"idempotent", ours().DialOptions()}, {"keyed", keyed().DialOptions()},
-		{"failsafe", contenders[4].Dial()}, {"grpc-go", contenders[2].Dial()}, {"bare", nil},
+		{"middleware", middlewareDial(web)}, {"idempotent", ours().DialOptions()}, {"keyed", keyed().DialOptions()},
+		{"failsafe", []grpc.DialOption{grpc.WithChainUnaryInterceptor(failsafeWith(web))}}, {"grpc-go", builtIn(web, throttling)}, {"bare", nil},
 	} {
 		variants = append(variants, variant{c.lib, through(server.Client(b, c.opts...))})
 	}

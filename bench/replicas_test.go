@@ -2,7 +2,6 @@ package bench
 
 import (
 	"fmt"
-	"log/slog"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -13,7 +12,6 @@ import (
 	_ "google.golang.org/grpc/balancer/leastrequest"
 	_ "google.golang.org/grpc/xds" // This registers outlier detection.
 
-	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
@@ -26,20 +24,12 @@ const outlierDetection = `{"outlier_detection_experimental": {"interval": "1s", 
 	"childPolicy": [{"round_robin": {}}]}}`
 
 func balanced(b policy.Budget) []contender {
-	ours := func(name string, balancer grpc.DialOption) contender {
-		return contender{name, scenario.Stack{
-			Dial: func() []grpc.DialOption {
-				return must(interceptor.New(b, interceptor.WithLogger(slog.New(slog.DiscardHandler)))).DialOptions(balancer)
-			},
-			Server: contenders[0].Server,
-		}}
-	}
 	stock := func(name, balancer string) contender {
-		return peer(name, func() []grpc.DialOption { return builtIn(`"loadBalancingConfig": [` + balancer + `],`) })
+		return peer(name, func() []grpc.DialOption { return builtIn(web, `"loadBalancingConfig": [`+balancer+`],`) })
 	}
 	return []contender{
-		ours("retrybudget, failover", failover.DialOption()),
-		ours("retrybudget, round_robin", rig.RoundRobin),
+		own("retrybudget, failover", b, failover.DialOption()),
+		own("retrybudget, round_robin", b, rig.RoundRobin),
 		stock("grpc-go, round_robin", `{"round_robin": {}}`),
 		stock("grpc-go, least_request", `{"least_request_experimental": {}}`),
 		stock("grpc-go, outlier detection", outlierDetection),

@@ -43,7 +43,7 @@ func table(contenders []string, results []measure) string {
 
 const (
 	panelWidth, rowHeight = 410, 22
-	barLeft, barWidth     = 150, 175
+	barLeft, barWidth     = 165, 160
 	margin, heading       = 20, 46
 )
 
@@ -57,7 +57,7 @@ text{fill:#f0f6fc}.unit{fill:#9198a1}.paper{fill:#0d1117}rect.peer{fill:#656c76}
 `
 
 // chart draws a panel of bars for each titled measure, two to a row.
-func chart(results []measure) string {
+func chart(contenders []string, results []measure) string {
 	results = slices.DeleteFunc(slices.Clone(results), func(m measure) bool { return m.title == "" })
 	panelHeight := heading + rowHeight*len(contenders) + margin
 	width, height := 2*panelWidth+margin, (len(results)+1)/2*panelHeight+margin
@@ -69,13 +69,13 @@ func chart(results []measure) string {
 	for p, m := range results {
 		fmt.Fprintf(&b, `<g transform="translate(%d %d)">`+"\n", margin+p%2*panelWidth, margin+p/2*panelHeight)
 		fmt.Fprintf(&b, `<text class="title" y="14">%s</text><text class="unit" y="32">%s</text>`+"\n", html.EscapeString(m.title), html.EscapeString(m.unit))
-		for i, c := range contenders {
+		for i, name := range contenders {
 			class, y, length := "peer", heading+i*rowHeight, barWidth*m.values[i]/slices.Max(m.values)
-			if i == 0 {
+			if strings.HasPrefix(name, "retrybudget") {
 				class = "ours"
 			}
 			fmt.Fprintf(&b, `<text class="%[1]s" y="%[2]d">%[3]s</text><rect class="%[1]s" x="%[4]d" y="%[5]d" width="%.1[6]f" height="14"/>`,
-				class, y+12, html.EscapeString(c.name), barLeft, y, length)
+				class, y+12, html.EscapeString(name), barLeft, y, length)
 			fmt.Fprintf(&b, `<text class="%s" x="%.1f" y="%d">%s</text>`+"\n", class, barLeft+length+6, y+12, m.text(i))
 		}
 		b.WriteString("</g>\n")

@@ -3,10 +3,16 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
+	"slices"
+	"time"
 
+	"github.com/failsafe-go/failsafe-go"
+	"github.com/failsafe-go/failsafe-go/adaptivethrottler"
 	"github.com/failsafe-go/failsafe-go/budget"
+	"github.com/failsafe-go/failsafe-go/circuitbreaker"
 	"github.com/failsafe-go/failsafe-go/failsafegrpc"
 	failsafetimeout "github.com/failsafe-go/failsafe-go/timeout"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
@@ -19,7 +25,7 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// web is what every library is set up to match, as far as it can.
+// web is what every library is set up to match, as far as it can, unless an experiment says otherwise.
 var web = policy.WebRequest()
 
 const jitter = 0.3
@@ -29,27 +35,36 @@ type contender struct {
 	scenario.Stack
 }
 
-var contenders = []contender{
-	{"retrybudget", scenario.Stack{
+// contendersFor returns each library set up to match b. The first two are ours, without and with a MaxPause.
+func contendersFor(b policy.Budget) []contender {
+	plain, pausing := b, b
+	plain.MaxPause, pausing.MaxPause = 0, cmp.Or(b.MaxPause, 300*time.Millisecond)
+	return []contender{
+		own("retrybudget", plain),
+		own("retrybudget, MaxPause", pausing),
+		peer("grpc-go", func() []grpc.DialOption { return builtIn(b, "") }),
+		peer("grpc-go, throttled", func() []grpc.DialOption { return builtIn(b, throttling) }),
+		peer("go-grpc-middleware", func() []grpc.DialOption { return middlewareDial(b) }),
+		unaryPeer("failsafe-go", func() grpc.UnaryClientInterceptor { return failsafeWith(b) }),
+		unaryPeer("failsafe-go, breaker", func() grpc.UnaryClientInterceptor { return failsafeWith(b, breaker()) }),
+		unaryPeer("failsafe-go, throttler", func() grpc.UnaryClientInterceptor {
+			return failsafeWith(b, adaptivethrottler.NewWithDefaults[any]())
+		}),
+		unaryPeer("no retries", func() grpc.UnaryClientInterceptor { return timeout.UnaryClientInterceptor(b.AttemptTimeout) }),
+	}
+}
+
+func own(name string, b policy.Budget, opts ...grpc.DialOption) contender {
+	return contender{name, scenario.Stack{
 		Dial: func() []grpc.DialOption {
-			return must(interceptor.New(web, interceptor.WithLogger(slog.New(slog.DiscardHandler)))).DialOptions()
+			return must(interceptor.New(b, interceptor.WithLogger(slog.New(slog.DiscardHandler)))).DialOptions(opts...)
 		},
 		Server: func() []grpc.ServerOption { return must(interceptor.NewServer()).ServerOptions() },
-	}},
-	peer("grpc-go", func() []grpc.DialOption { return builtIn("") }),
-	peer("grpc-go, throttled", func() []grpc.DialOption {
-		return builtIn(`"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1},`)
-	}),
-	peer("go-grpc-middleware", func() []grpc.DialOption {
-		return []grpc.DialOption{
-			grpc.WithChainUnaryInterceptor(middleware()...),
-			grpc.WithChainStreamInterceptor(retry.StreamClientInterceptor(middlewareOptions...)),
-		}
-	}),
-	peer("failsafe-go", func() []grpc.DialOption { return []grpc.DialOption{grpc.WithChainUnaryInterceptor(failsafe())} }),
-	peer("no retries", func() []grpc.DialOption {
-		return []grpc.DialOption{grpc.WithChainUnaryInterceptor(timeout.UnaryClientInterceptor(web.AttemptTimeout))}
-	}),
+	}}
+}
+
+func unaryPeer(name string, build func() grpc.UnaryClientInterceptor) contender {
+	return peer(name, func() []grpc.DialOption { return []grpc.DialOption{grpc.WithChainUnaryInterceptor(build())} })
 }
 
 func names(contenders []contender) (all []string) {
@@ -63,37 +78,58 @@ func peer(name string, dial func() []grpc.DialOption) contender {
 	return contender{name, scenario.Stack{Dial: dial, Server: func() []grpc.ServerOption { return nil }}}
 }
 
+const throttling = `"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1},`
+
 // builtIn has no attempt timeout, since grpc-go has no such setting, and its jitter is a fixed 20%.
 // more is any other fields of the service config, each with its comma.
-func builtIn(more string) []grpc.DialOption {
+func builtIn(b policy.Budget, more string) []grpc.DialOption {
 	return []grpc.DialOption{grpc.WithDefaultServiceConfig(fmt.Sprintf(`{%s "methodConfig": [{"name": [{}], "timeout": "%gs",
 		"retryPolicy": {"maxAttempts": %d, "initialBackoff": "%gs", "maxBackoff": "%gs", "backoffMultiplier": 2,
 			"retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED"]}}]}`,
-		more, web.Total.Seconds(), web.MaxAttempts, web.BaseDelay.Seconds(), web.MaxDelay.Seconds()))}
+		more, b.Total.Seconds(), b.MaxAttempts, b.BaseDelay.Seconds(), b.MaxDelay.Seconds()))}
 }
 
-var middlewareOptions = []retry.CallOption{
-	retry.WithMax(uint(web.MaxAttempts)),
-	retry.WithPerRetryTimeout(web.AttemptTimeout),
-	retry.WithBackoff(retry.BackoffExponentialWithJitterBounded(web.BaseDelay, jitter, web.MaxDelay)),
-	retry.WithCodes(codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded),
+func middlewareOptions(b policy.Budget) []retry.CallOption {
+	return []retry.CallOption{
+		retry.WithMax(uint(b.MaxAttempts)),
+		retry.WithPerRetryTimeout(b.AttemptTimeout),
+		retry.WithBackoff(retry.BackoffExponentialWithJitterBounded(b.BaseDelay, jitter, b.MaxDelay)),
+		retry.WithCodes(codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded),
+	}
 }
 
-func middleware() []grpc.UnaryClientInterceptor {
-	return []grpc.UnaryClientInterceptor{timeout.UnaryClientInterceptor(web.Total), retry.UnaryClientInterceptor(middlewareOptions...)}
+func middleware(b policy.Budget) []grpc.UnaryClientInterceptor {
+	return []grpc.UnaryClientInterceptor{timeout.UnaryClientInterceptor(b.Total), retry.UnaryClientInterceptor(middlewareOptions(b)...)}
 }
 
-// failsafe has its default budget: retries may be 20% of the calls in flight, and at least 3.
-func failsafe() grpc.UnaryClientInterceptor {
+func middlewareDial(b policy.Budget) []grpc.DialOption {
+	return []grpc.DialOption{
+		grpc.WithChainUnaryInterceptor(middleware(b)...),
+		grpc.WithChainStreamInterceptor(retry.StreamClientInterceptor(middlewareOptions(b)...)),
+	}
+}
+
+// failsafeWith has failsafe-go's default budget: retries may be 20% of the calls in flight, and at least 3.
+// guards go between the retries and the attempt's timeout, so that they see each attempt.
+func failsafeWith(b policy.Budget, guards ...failsafe.Policy[any]) grpc.UnaryClientInterceptor {
 	retries := failsafegrpc.NewRetryPolicyBuilder[any]().
 		HandleErrors(failsafetimeout.ErrExceeded).
-		WithMaxAttempts(web.MaxAttempts).
-		WithBackoff(web.BaseDelay, web.MaxDelay).
+		WithMaxAttempts(b.MaxAttempts).
+		WithBackoff(b.BaseDelay, b.MaxDelay).
 		WithJitterFactor(jitter).
 		WithBudget(budget.New()).
 		ReturnLastFailure().
 		Build()
-	return failsafegrpc.NewUnaryClientInterceptor(failsafetimeout.New[any](web.Total), retries, failsafetimeout.New[any](web.AttemptTimeout))
+	return failsafegrpc.NewUnaryClientInterceptor(slices.Concat(
+		[]failsafe.Policy[any]{failsafetimeout.New[any](b.Total), retries},
+		guards,
+		[]failsafe.Policy[any]{failsafetimeout.New[any](b.AttemptTimeout)},
+	)...)
+}
+
+// breaker opens after five failures in a row, for a second. By default one failure would open it for a minute.
+func breaker() failsafe.Policy[any] {
+	return circuitbreaker.NewBuilder[any]().WithFailureThreshold(5).WithSuccessThreshold(1).WithDelay(time.Second).Build()
 }
 
 func must[T any](v T, err error) T {
