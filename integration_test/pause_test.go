@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -13,7 +14,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -86,12 +86,52 @@ func TestWhenADependencyIsDown(t *testing.T) {
 	bubble(t, "it is logged once each way", func(t *testing.T) {
 		var log jsonLog
 		f := log.setup().down(t, web(maxPause(4*time.Second)))
-		f.backIn(2 * time.Second)
+		time.AfterFunc(1950*ms, func() { f.Always(rig.Get, retrytest.Pass().After(200*ms)) })
 		inParallel(50, func(int) { assert.NoError(t, get(t.Context(), f)) })
 		lines := log.lines(t, "dependency is")
 		assert.Equal(t, []any{"dependency is down", "dependency is back"}, column(lines, "msg"))
 		assert.Equal(t, []any{"WARN", "INFO"}, column(lines, "level"))
-		assert.InDelta(t, 3050, lines[1]["downMs"], 50)
+		assert.InDelta(t, 3200, lines[1]["downMs"], 1)
+	})
+}
+
+func TestOnlyTheDependencyCanSayHowItIs(t *testing.T) {
+	for name, act := range map[string]func(*testing.T, *fixture, *policy.Retrier){
+		"a request that cannot be encoded": func(t *testing.T, f *fixture, _ *policy.Retrier) {
+			_, err := f.Get(t.Context(), &testsvc.GetRequest{Id: "\xff"})
+			require.Error(t, err)
+		},
+		"a connection that is closed": func(t *testing.T, f *fixture, _ *policy.Retrier) {
+			f.Always(rig.Get, retrytest.Hang())
+			time.AfterFunc(time.Second, func() { _ = f.conn.Close() })
+			require.Error(t, get(t.Context(), f))
+		},
+		"a failed stream that nobody has read": func(t *testing.T, f *fixture, _ *policy.Retrier) {
+			f.Always(rig.Chat, unavailable)
+			_, err := f.Chat(t.Context())
+			require.NoError(t, err)
+			time.Sleep(5 * time.Second)
+		},
+		"a Do that does without the call": func(t *testing.T, f *fixture, r *policy.Retrier) {
+			require.NoError(t, r.Do(t.Context(), func(ctx context.Context) error {
+				assert.Error(t, get(policy.Optional(ctx), f))
+				return nil
+			}))
+		},
+	} {
+		bubble(t, "it is not back because of "+name, func(t *testing.T) {
+			var log jsonLog
+			retrier, err := policy.NewRetrier(web(maxPause(time.Second)), policy.WithLogger(log.logger()))
+			require.NoError(t, err)
+			act(t, setup{}.down(t, retrier), retrier)
+			assert.Equal(t, []any{"dependency is down"}, column(log.lines(t, "dependency is"), "msg"))
+		})
+	}
+	bubble(t, "it is not down because one caller is in a hurry", func(t *testing.T) {
+		f := start(t, web(maxPause(300*ms)))
+		f.Always(rig.Get, retrytest.Pass().After(400*ms))
+		takeDown(t, func() error { return get(within(t, ms), f) })
+		inParallel(20, func(int) { assert.NoError(t, get(t.Context(), f)) })
 	})
 }
 
@@ -215,9 +255,16 @@ func TestProbes(t *testing.T) {
 		}
 		wg.Wait()
 	})
+	for calls, outlast := range map[int]bool{10: false, 100: true} {
+		bubble(t, "that are answered use attempts, here of "+strconv.Itoa(calls)+" calls", func(t *testing.T) {
+			f := start(t, policy.ScheduledJob())
+			f.Always(rig.Get, unavailable)
+			f.backIn(time.Minute)
+			inParallel(calls, func(int) { assert.Equal(t, outlast, get(t.Context(), f) == nil) })
+		})
+	}
 	bubble(t, "that cannot connect use no attempt, so a few jobs outlast a long restart", func(t *testing.T) {
-		quick := grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: time.Second, Multiplier: 1, MaxDelay: time.Second}, MinConnectTimeout: time.Second})
-		f := setup{dial: []grpc.DialOption{quick}}.start(t, policy.ScheduledJob())
+		f := setup{dial: []grpc.DialOption{quickRedial}}.start(t, policy.ScheduledJob())
 		f.server.Stop()
 		time.AfterFunc(2*time.Minute, f.server.Start)
 		inParallel(3, func(int) { assert.NoError(t, charge(t.Context(), f)) })
@@ -228,7 +275,10 @@ func TestProbes(t *testing.T) {
 		f.server.Stop()
 		for range 10 {
 			began := time.Now()
-			assert.Equal(t, codes.Unavailable, status.Code(get(t.Context(), f)))
+			var e *policy.Error
+			require.ErrorAs(t, get(t.Context(), f), &e)
+			assert.Equal(t, codes.Unavailable, status.Code(e))
+			assert.LessOrEqual(t, e.Attempts, 3)
 			assert.LessOrEqual(t, time.Since(began), 5*time.Second)
 		}
 	})
@@ -262,6 +312,26 @@ func TestProbes(t *testing.T) {
 		ctx := within(t, 8*time.Second)
 		inParallel(50, func(int) { _, _ = watch(ctx, f, 1) })
 		assert.Len(t, f.Arrivals(rig.Watch), 50)
+	})
+	bubble(t, "that are long uploads too", func(t *testing.T) {
+		f := setup{}.down(t, policy.ScheduledJob())
+		ctx := within(t, 12*time.Second)
+		inParallel(50, func(int) {
+			for stream, err := f.Upload(ctx); err == nil; time.Sleep(300 * ms) {
+				err = stream.Send(new(testsvc.UploadRequest))
+			}
+		})
+		assert.Len(t, f.Arrivals(rig.Upload), 50)
+	})
+	bubble(t, "of a patient call path hold a hurried one no longer than its own timeout", func(t *testing.T) {
+		set, err := policy.NewSet(web(maxPause(300*ms)), policy.ScheduledJob())
+		require.NoError(t, err)
+		f := setup{}.down(t, set)
+		f.Script(rig.Get, retrytest.Hang())
+		f.Always(rig.Get, retrytest.Pass())
+		go func() { _ = get(policy.WithCallPath(t.Context(), policy.PathScheduledJob), f) }()
+		time.Sleep(3 * time.Second)
+		inParallel(20, func(int) { assert.NoError(t, get(t.Context(), f)) })
 	})
 	bubble(t, "that ignore their timeout hold the others no longer than that", func(t *testing.T) {
 		retrier, err := policy.NewRetrier(web(maxPause(time.Hour)))
@@ -360,10 +430,9 @@ func TestPausingOverTCP(t *testing.T) {
 	t.Parallel()
 	var faults retrytest.Injector
 	server := rig.ServeTCP(t, new(rig.Service), append(signals(t), faults.ServerOptions()...)...)
-	quick := grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * ms, Multiplier: 1, MaxDelay: 50 * ms}, MinConnectTimeout: 10 * time.Second})
 	b := policy.ScheduledJob()
 	b.BaseDelay, b.DefaultSafety = 50*ms, policy.Unsafe
-	client := server.Client(t, newClient(t, b).DialOptions(quick)...)
+	client := server.Client(t, newClient(t, b).DialOptions(quickRedial)...)
 	server.Stop()
 	takeDown(t, func() error { return get(t.Context(), client, interceptor.NoRetry()) })
 

@@ -63,6 +63,15 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 			}
 		})
 	})
+	bubble(t, "nor until too little is left for its attempt", func(t *testing.T) {
+		f := start(t, web())
+		f.Script(rig.Get, comeBack...)
+		f.Always(rig.Get, retrytest.Pass().After(time.Second))
+		inParallel(calls, func(int) { _ = get(t.Context(), f) })
+		for _, r := range f.records() {
+			require.NotEqual(t, "DeadlineExceeded", r.StatusCode)
+		}
+	})
 	bubble(t, "nor for a retry that panics", func(t *testing.T) {
 		retrier, err := policy.NewRetrier(web(func(b *policy.Budget) { b.Allowance.Tokens, b.MaxAttempts = 2, 2 }))
 		require.NoError(t, err)

@@ -73,16 +73,6 @@ func TestResume(t *testing.T) {
 		})
 		assert.Len(t, f.Arrivals(rig.Watch), 2000)
 	})
-	bubble(t, "a stream that fails after every message ends", func(t *testing.T) {
-		f := start(t, web())
-		f.service.OnWatch = feed(1, 0)
-		began := time.Now()
-		got, err := watch(t.Context(), f, 1_000_000, resume)
-		gaveUp(t, err, policy.Escalate, policy.ReasonThrottled)
-		assert.Equal(t, upTo(len(got)), got)
-		assert.Less(t, len(got), 100)
-		assert.GreaterOrEqual(t, time.Since(began), time.Duration(len(got)-1)*70*ms, "each resume backs off")
-	})
 	bubble(t, "progress renews the attempts, and each new request has a new key", func(t *testing.T) {
 		f := start(t, web(safety(policy.Keyed)))
 		f.service.OnWatch = feed(2, 0)

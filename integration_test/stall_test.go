@@ -155,6 +155,17 @@ func TestAStalledServer(t *testing.T) {
 		synctest.Wait()
 		assert.False(t, s.refusesRetries(t))
 	})
+	bubble(t, "is not one whose callers cancel long before their deadlines, as hedges do", func(t *testing.T) {
+		s := startStallable(t)
+		s.Always(rig.Get, retrytest.Pass().After(50*ms))
+		client := s.server.Client(t, newClient(t, web(hedged)).DialOptions()...)
+		inParallel(10, func(int) { assert.NoError(t, get(t.Context(), client)) })
+		ctx, cancel := context.WithCancel(within(t, time.Minute))
+		time.AfterFunc(ms, cancel)
+		inParallel(10, func(int) { assert.Error(t, get(ctx, s)) })
+		synctest.Wait()
+		assert.False(t, s.refusesRetries(t))
+	})
 	bubble(t, "runs retries if it is told to", func(t *testing.T) {
 		s := startStallable(t, interceptor.WithoutStallRefusal())
 		s.outlive(t, 20)

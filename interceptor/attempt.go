@@ -34,6 +34,9 @@ type attempt struct {
 	// unguarded is the last of the failures that grpc-go reported and no guard saw.
 	unguarded atomic.Pointer[finishedWith]
 	isRetry   bool
+	// responded is set once a stream has given its caller a response. Calls made in its context are then
+	// no longer part of an attempt.
+	responded atomic.Bool
 }
 
 // A finishedWith is the error that an attempt's nth finish came with. It is kept to be classified later:

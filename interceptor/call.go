@@ -52,7 +52,7 @@ func (c *call) begin(state *engine.Call, enclosing *attempt, s shape, now time.T
 	}
 	if err == nil {
 		c.takeMetadata(enclosing, &req)
-		req.InAttempt = enclosing != nil && enclosing.client == c.client
+		req.InAttempt = enclosing != nil && enclosing.client == c.client && !enclosing.responded.Load()
 		err = engine.Begin(c.ctx, state, &c.client.engine, requestTo{c.target, c.ctx, s.request}, req, now)
 	}
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
@@ -30,7 +31,14 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	if len(keys) > 0 {
 		req.HeaderKeys, req.InboundKeys = keys, metadata.ValueFromIncomingContext(c.ctx, wire.Key)
 	}
-	req.IsRetry = c.underMiddleware() || wire.IsRetrySignal(upstream) || enclosing != nil && enclosing.isRetry
+	req.IsRetry = c.underMiddleware() || c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
+}
+
+// signalsRetry reports whether the outgoing values of a retry signal make this call a retry. Those that a
+// handler has copied from its request do not, if a Server has read them: it also knows when they cease to hold.
+func (c *call) signalsRetry(name string, outgoing []string) bool {
+	return wire.IsRetrySignal(outgoing) &&
+		(!slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, name)) || !layer.From(c.ctx).InHandler())
 }
 
 // withMetadata adds what an attempt carries.

@@ -3,7 +3,10 @@ package interceptor
 import (
 	"sync/atomic"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/retrybudget/retrybudget/internal/engine/message"
 	"github.com/retrybudget/retrybudget/policy"
@@ -23,9 +26,28 @@ type replayBuffer struct {
 	sent int
 }
 
+// A keptMessage is encoded, since a decoded one can take many times the memory that the caps count.
 type keptMessage struct {
-	message proto.Message
-	size    int
+	encoded []byte
+	kind    protoreflect.MessageType
+	// size is what it counts as against the caps.
+	size int
+}
+
+func encode(m proto.Message, size int) (keptMessage, error) {
+	encoded, err := proto.MarshalOptions{AllowPartial: true}.Marshal(m)
+	return keptMessage{encoded, m.ProtoReflect().Type(), size}, err
+}
+
+// decode returns a new copy of the message, of its own type: an inner interceptor or a codec may look at it
+// or change it.
+func (k keptMessage) decode() (any, error) {
+	m := k.kind.New().Interface()
+	// An older message encodes itself, and might decode as nothing.
+	if err := (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(k.encoded, m); err != nil || message.IsOlder(m) && len(k.encoded) > 0 && proto.Size(m) == 0 {
+		return nil, status.Errorf(codes.Internal, "a %T cannot be decoded from its own encoding, so the stream cannot be sent again", message.Unwrap(m))
+	}
+	return message.Unwrap(m), nil
 }
 
 // keep adds a copy of m, since callers reuse messages, or says why it cannot.
@@ -38,32 +60,36 @@ func (b *replayBuffer) keep(m any) (refusal policy.Reason) {
 	if size > b.limit-b.bytes {
 		return policy.ReasonBufferFull
 	}
+	kept, err := encode(original, size)
+	if err != nil {
+		return policy.ReasonUncopyable
+	}
 	if b.client.Add(int64(size)) > int64(b.clientLimit) {
 		b.client.Add(-int64(size))
 		return policy.ReasonBufferFull
 	}
 	b.bytes += size
-	b.messages = append(b.messages, keptMessage{proto.Clone(original), size})
+	b.messages = append(b.messages, kept)
 	return ""
 }
 
-// restart makes m the only message. It is a resumed request, which the stream holds anyway.
-func (b *replayBuffer) restart(m proto.Message) {
+// restart makes a resumed request the only message. It does not count, since the stream holds it anyway.
+func (b *replayBuffer) restart(request keptMessage) {
 	b.free()
-	b.messages = []keptMessage{{message: m}}
+	b.messages = []keptMessage{request}
 }
 
 func (b *replayBuffer) empty() bool { return len(b.messages) == 0 }
 
 func (b *replayBuffer) rewind() { b.sent = 0 }
 
-// next returns the next message to replay, or nil.
-func (b *replayBuffer) next() proto.Message {
+// next returns the next message to replay, if there is one.
+func (b *replayBuffer) next() (keptMessage, bool) {
 	if b.sent == len(b.messages) {
-		return nil
+		return keptMessage{}, false
 	}
 	b.sent++
-	return b.messages[b.sent-1].message
+	return b.messages[b.sent-1], true
 }
 
 // freeSent drops the messages that the replay has taken.

@@ -14,7 +14,8 @@ import (
 // next gets the request that the broken attempt was opened with and the last message it delivered.
 // It returns the request that continues after that message, or false to let the failure stand.
 // Both arguments are copies, so next may change request and return it. If the attempt delivered
-// nothing, the same request is sent again without asking.
+// nothing, the same request is sent again without asking. So a request for events "from now" misses those in
+// between: start from a cursor instead. For any other kind of stream or cursor, use [policy.Retrier.Keep].
 //
 // Whether the caller sees each message once is up to next and the server. On a call that is not a
 // server stream of these types, Resume is an InvalidArgument error. For messages from gogo or protobuf
@@ -98,7 +99,11 @@ func (s *stream) prepareResume() (progress, ok bool) {
 		return false, false
 	}
 	request, ok := reached.following()
-	if !ok {
+	if !ok || request == nil {
+		return false, false
+	}
+	kept, err := encode(request, 0)
+	if err != nil {
 		return false, false
 	}
 	if progress = reached.lastType != nil; progress && s.state.Key() != "" {
@@ -107,6 +112,6 @@ func (s *stream) prepareResume() (progress, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.commit, s.resume.request, s.resume.lastType = "", request, nil
-	s.buffer.restart(request)
+	s.buffer.restart(kept)
 	return progress, true
 }

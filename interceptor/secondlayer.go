@@ -41,7 +41,7 @@ func (a *attempt) isOwnOption(opt grpc.CallOption) bool {
 // underMiddleware reports whether the call is a retry by go-grpc-middleware.
 func (c *call) underMiddleware() bool {
 	outgoing := metadata.ValueFromOutgoingContext(c.ctx, wire.MiddlewareAttempt)
-	if !wire.IsRetrySignal(outgoing) {
+	if !c.signalsRetry(wire.MiddlewareAttempt, outgoing) {
 		return false
 	}
 	// A handler that copies its metadata onward shows the retry of another process.

@@ -4,24 +4,25 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
 // A stream is a grpc.ClientStream over a series of attempts. This file holds that series; the sending
-// and the receiving side have a file each.
+// and the receiving side have a file each, as do the clocks, the context and panics.
 //
 // No goroutine lasts as long as the stream. Whoever first sees the current attempt end takes it out of
 // current, and so becomes the driver: the only user of state, until it installs the next attempt or
@@ -61,18 +62,24 @@ type stream struct {
 // A streamAttempt's own fields are guarded by the stream's mu.
 type streamAttempt struct {
 	attempt
-	step    policy.Step
-	cs      grpc.ClientStream
+	step policy.Step
+	cs   grpc.ClientStream
+	// streamCtx is that of cs.
+	streamCtx context.Context
+	// clock is the attempt's timeout. silence is how long the caller has waited since the last message, and is
+	// nil unless there is an IdleTimeout or a Keep.
 	clock   stopwatch
+	silence *stopwatch
 	unwatch func() bool
 	// settling is nil unless other calls wait for this attempt's result.
 	settling *time.Timer
 	// drained is set once a read has met the end of cs. It is not guarded by mu.
 	drained atomic.Bool
+	// unproven is set while settle is waiting for a send that works. Nor is it.
+	unproven atomic.Bool
 	// replaying is set while a goroutine is sending the buffer; the caller's messages queue behind it.
 	replaying bool
 	reading   bool
-	responded bool
 	sendEnded bool
 }
 
@@ -96,24 +103,6 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 		return nil, err
 	}
 	return s, nil
-}
-
-var errHookPanicked = status.Error(codes.Internal, "a hook or an interceptor panicked")
-
-// asDriver runs work, which may call the user's observers, classifier and interceptors. If one of those
-// panics, nobody is left to drive the stream, so it is ended and its buffer freed. The panic goes on.
-// The stream's result is then failure, the last attempt's, if there is one.
-func (s *stream) asDriver(failure error, work func() error) error {
-	returned := false
-	defer func() {
-		if !returned {
-			s.state.AssumeSent()
-			s.finish(cmp.Or(failure, errHookPanicked), new(noAnswer()))
-		}
-	}()
-	err := work()
-	returned = true
-	return err
 }
 
 // drive takes steps until an attempt is open or the stream is over, and returns the error that ended it.
@@ -148,6 +137,13 @@ func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
 
 	cs, err := s.streamer(&a.attempt, s.desc, a.cc, a.method, opts...)
 
+	var streamCtx context.Context
+	if err == nil {
+		// Asking for the context turns off grpc-go's transparent retry. That can revive a stream after SendMsg
+		// has said that it is over, which leaves it without the messages that the caller then kept back.
+		streamCtx = cs.Context()
+	}
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a.clock.run(false)
@@ -155,15 +151,18 @@ func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
 		cancel()
 		return a, err
 	}
-	a.cs, s.current, s.opened = cs, a, a
+	a.cs, a.streamCtx, s.current, s.opened = cs, streamCtx, a, a
+	s.watchForSilence(a)
 	// This ends a stream that is cancelled and never touched again, and drives the retry of a timeout.
-	a.unwatch = context.AfterFunc(ctx, func() { s.end(a, fault.Status(ctx.Err()).Err()) })
+	a.unwatch = context.AfterFunc(ctx, func() {
+		s.inBackground(func() { s.end(a, fault.Status(ctx.Err()).Err()) })
+	})
 	s.buffer.rewind()
 	if a.replaying = !s.buffer.empty() || s.closed; a.replaying {
-		go s.replay(a)
+		go s.inBackground(func() { s.replay(a) })
 	}
 	if s.state.Awaited() {
-		a.settling = time.AfterFunc(establishedAfter, func() { s.establish(a) })
+		a.settling = time.AfterFunc(clock.Steady, func() { s.inBackground(func() { s.settle(a) }) })
 	}
 	s.updateClock()
 	s.changed.Broadcast()
@@ -179,7 +178,8 @@ func (s *stream) end(a *streamAttempt, err error) {
 	}
 	s.current, s.peeked = nil, nil
 	a.clock.run(false)
-	commit := s.commit
+	a.silence.run(false)
+	end := attemptEnd{err, s.commit, !s.timed() && a.silence.read() >= clock.Steady, s.resume != nil}
 	s.changed.Broadcast()
 	s.mu.Unlock()
 
@@ -188,22 +188,52 @@ func (s *stream) end(a *streamAttempt, err error) {
 	}
 	a.unwatch()
 	a.cancel()
-	_ = s.asDriver(a.realError(err), func() error { return s.report(a, err, commit) }) // finish keeps the error for RecvMsg
+	_ = s.asDriver(a.realError(err), func() error { return s.report(a, end) }) // finish keeps the error for RecvMsg
+}
+
+// An attemptEnd is the state of a stream when one of its attempts ended.
+type attemptEnd struct {
+	err    error
+	commit policy.Reason
+	// quiet says that the caller had been waiting for a while, on a stream that may stay quiet.
+	quiet     bool
+	canResume bool
 }
 
 // report tells the state machine how attempt a ended, and takes the steps that follow.
-func (s *stream) report(a *streamAttempt, err error, commit policy.Reason) error {
+func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 	got := a.answer()
 	now := time.Now()
-	if err == io.EOF { //nolint:errorlint // only a bare EOF is a clean end
-		err = nil
+	if end.err == io.EOF { //nolint:errorlint // only a bare EOF is a clean end
+		end.err = nil
 	}
-	result := s.call.result(&a.attempt, ending{err: err, got: got})
-	result.Committed, result.Idle = commit, a.clock.idle(now)
-	if s.resume != nil {
+	result := s.call.result(&a.attempt, ending{err: end.err, got: got})
+	result.NeverSent = a.sends.Load() <= 1 && turnedAway(got, result.Err)
+	result.Committed, result.Idle = end.commit, a.clock.idle(now)
+	if end.canResume {
 		result.Resume = s.prepareResume
 	}
+
+	keeper := s.state.Keeper()
+	// Keep renews its attempts for a stream that was well. The stream itself would run out of them in the end.
+	leftToKeep := keeper != nil && end.quiet && result.Err != nil && !fault.IsSilence(result.Err) && s.desc.ServerStreams
+	if leftToKeep {
+		keeper.NoteQuiet()
+	}
+	// A watch that the server has accepted would miss the events between this attempt and the next.
+	if leftToKeep || s.desc.ServerStreams && s.state.Budget().LongLived && got.header != nil {
+		result.Committed = cmp.Or(result.Committed, policy.ReasonCommitted)
+	}
 	return s.drive(s.state.Report(a.step, &a.route, result, now), now, got)
+}
+
+// turnedAwayTexts are grpc-go's words for a stream that HTTP/2 promises the server has not processed.
+var turnedAwayTexts = []string{"the connection is draining", "stream terminated by RST_STREAM with error code: REFUSED_STREAM"}
+
+// turnedAway stands in for the transparent retry that open turns off. A server that only relays these words
+// sends them in trailers, so with none they are our own transport's.
+func turnedAway(got *answer, err error) bool {
+	return err != nil && got.header == nil && len(got.trailer) == 0 && slices.Contains(turnedAwayTexts, status.Convert(err).Message())
 }
 
 // answer asks the stream, not the option targets: after a cancel grpc-go may be writing those still.
@@ -219,7 +249,7 @@ func (a *streamAttempt) answer() *answer {
 }
 
 func (a *streamAttempt) peer() peer.Peer {
-	if p, ok := peer.FromContext(a.cs.Context()); ok {
+	if p, ok := peer.FromContext(a.streamCtx); ok {
 		return *p
 	}
 	return peer.Peer{}
@@ -259,24 +289,4 @@ func (s *stream) commitFor(why policy.Reason) {
 	}
 	s.updateClock()
 	s.changed.Broadcast()
-}
-
-// Context has the values of the attempt, which grpc.PreparedMsg needs, and the lifetime of the stream.
-func (s *stream) Context() context.Context {
-	s.mu.Lock()
-	cs := s.opened.cs
-	s.mu.Unlock()
-	return streamContext{s.ctx, context.WithoutCancel(cs.Context())}
-}
-
-type streamContext struct {
-	context.Context
-	values context.Context
-}
-
-func (c streamContext) Value(key any) any {
-	if v := c.values.Value(key); v != nil {
-		return v
-	}
-	return c.Context.Value(key)
 }

@@ -1,25 +1,32 @@
 package interceptor
 
 import (
+	"cmp"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 )
 
 // A stopwatch is an attempt's timeout, counted only while the caller waits on the server.
-// The stream's mu guards it.
+// The stream's mu guards it. A nil one counts nothing.
 type stopwatch struct {
 	began   time.Time
 	limit   time.Duration
 	counted time.Duration
 	// since is when it was last started, and zero while it stands.
 	since time.Time
-	// timer is nil if the caller's deadline comes first anyway.
+	// timer is nil if there is no limit, or if the caller's deadline comes first anyway.
 	timer *time.Timer
 }
 
 func (w *stopwatch) run(on bool) {
+	if w == nil {
+		return
+	}
 	switch running := !w.since.IsZero(); {
 	case on && !running:
 		w.since = time.Now()
@@ -36,14 +43,21 @@ func (w *stopwatch) run(on bool) {
 }
 
 func (w *stopwatch) read() time.Duration {
-	if w.since.IsZero() {
+	switch {
+	case w == nil:
+		return 0
+	case w.since.IsZero():
 		return w.counted
+	default:
+		return w.counted + time.Since(w.since)
 	}
-	return w.counted + time.Since(w.since)
 }
 
 // setBack takes back what was counted after an earlier reading.
 func (w *stopwatch) setBack(reading time.Duration) {
+	if w == nil {
+		return
+	}
 	running := !w.since.IsZero()
 	w.run(false)
 	w.counted = reading
@@ -66,11 +80,36 @@ func (s *stream) startClock(a *streamAttempt, now time.Time) {
 	}
 }
 
-// updateClock runs the clock just while the caller has nothing left to do but wait for a first response.
+// watchForSilence gives attempt a its second stopwatch, if anyone needs it. The caller holds mu.
+func (s *stream) watchForSilence(a *streamAttempt) {
+	limit := s.state.Budget().IdleTimeout
+	if keeper := s.state.Keeper(); keeper != nil {
+		limit = cmp.Or(limit, keeper.IdleTimeout)
+	} else if limit == 0 {
+		return
+	}
+	if a.silence = new(stopwatch{limit: limit}); limit == 0 {
+		return
+	}
+	a.silence.timer = time.AfterFunc(clock.Never, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if a.silence.expired() {
+			a.interrupt(fault.Silence(limit))
+		}
+	})
+	a.silence.timer.Stop()
+}
+
+// timed reports whether the caller has nothing left to do but wait for a first response that should be prompt.
 // The caller holds mu.
+func (s *stream) timed() bool { return s.commit == "" && s.closed && !s.state.Budget().LongLived }
+
+// updateClock runs the stopwatches just while the caller waits. The caller holds mu.
 func (s *stream) updateClock() {
-	if s.current != nil {
-		s.current.clock.run(s.commit == "" && s.closed && s.waiting > 0 && !s.state.Budget().LongLived)
+	if a := s.current; a != nil {
+		a.clock.run(s.waiting > 0 && s.timed())
+		a.silence.run(s.waiting > 0)
 	}
 }
 
@@ -87,20 +126,38 @@ func (s *stream) expire(a *streamAttempt) {
 	}
 }
 
-// establishedAfter is how long a stream must stay open to show that its server is there.
-const establishedAfter = time.Second
-
-// establish lets other calls stop waiting for attempt a, which may have nothing to say for hours. While the
-// clock runs there is no need: a response or the timeout will soon tell.
-func (s *stream) establish(a *streamAttempt) {
+// settle is called once attempt a has been open for a while. Other calls should not wait on for its first
+// response, which may be hours away.
+func (s *stream) settle(a *streamAttempt) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.current != a || a.responded:
-	case !a.clock.since.IsZero():
-		a.settling.Reset(establishedAfter)
+	case s.current != a || a.responded.Load():
+	case s.waiting == 0:
+		// Nobody is reading, so the attempt may have failed unnoticed. The next send that works shows that it has not.
+		s.state.Release()
+		a.unproven.Store(true)
+	case s.timed():
+		a.settling.Reset(clock.Steady) // A response or the timeout will soon tell.
 	default:
-		a.step.Peer = a.peer().Addr
-		s.state.Established(a.step)
+		s.establish(a)
 	}
+}
+
+// sent is called after each send that works.
+func (s *stream) sent(a *streamAttempt) {
+	if !a.unproven.Load() {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if a.unproven.Store(false); s.current == a {
+		s.establish(a)
+	}
+}
+
+// establish needs mu.
+func (s *stream) establish(a *streamAttempt) {
+	a.step.Peer = a.peer().Addr
+	s.state.Established(a.step)
 }

@@ -17,10 +17,25 @@ import (
 )
 
 func (s *stream) RecvMsg(m any) error {
+	returned := false
+	defer s.endUnless(&returned)
+	err := s.receive(m)
+	returned = true
+	return err
+}
+
+func (s *stream) receive(m any) error {
+	var target replyTarget
 	for {
-		a, peeked, err := s.beginRead()
+		a, peeked, mayRetry, err := s.beginRead()
 		if a == nil {
 			return err
+		}
+		// An attempt may decode into m and then fail.
+		if target.given != nil {
+			target.reset()
+		} else if mayRetry {
+			target = newReplyTarget(m)
 		}
 		if peeked != nil {
 			err = transfer(peeked, m)
@@ -47,19 +62,20 @@ func (s *stream) read(a *streamAttempt, m any) error {
 }
 
 // beginRead waits for an attempt to read from. With none, it returns the stream's result.
-func (s *stream) beginRead() (a *streamAttempt, peeked proto.Message, err error) {
+// mayRetry is false if no other attempt can follow.
+func (s *stream) beginRead() (a *streamAttempt, peeked proto.Message, mayRetry bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for !s.done && (s.current == nil || s.current.reading) {
 		s.changed.Wait()
 	}
 	if s.done {
-		return nil, nil, cmp.Or(s.err, io.EOF)
+		return nil, nil, false, cmp.Or(s.err, io.EOF)
 	}
 	s.current.reading = true
 	s.setWaiting(+1)
 	peeked, s.peeked = s.peeked, nil
-	return s.current, peeked, nil
+	return s.current, peeked, s.commit == "" || s.resume != nil, nil
 }
 
 // endRead reports whether m is the caller's to have. It is not if the attempt was given up meanwhile.
@@ -84,8 +100,10 @@ func (s *stream) respond(a *streamAttempt) bool {
 		return false
 	}
 	s.commitFor(policy.ReasonCommitted)
-	if !a.responded {
-		a.responded, a.step.Peer = true, a.peer().Addr
+	a.silence.setBack(0)
+	if !a.responded.Load() {
+		a.responded.Store(true)
+		a.step.Peer = a.peer().Addr
 		s.state.Responded(a.step, &a.route)
 	}
 	return true
@@ -120,16 +138,21 @@ func (s *stream) probe(a *streamAttempt) {
 			return
 		}
 	}
-	s.mu.Lock()
-	alive := s.respond(a)
-	if alive {
-		s.peeked, a.reading = m, false
-		s.changed.Broadcast()
-	}
-	s.mu.Unlock()
-	if !alive {
+	if !s.keepPeeked(a, m) {
 		s.end(a, a.realError(nil))
 	}
+}
+
+// keepPeeked leaves m, which may be nil, for the receiver. It returns false if a was given up meanwhile.
+func (s *stream) keepPeeked(a *streamAttempt, m proto.Message) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.respond(a) {
+		return false
+	}
+	s.peeked, a.reading = m, false
+	s.changed.Broadcast()
+	return true
 }
 
 // newResponse falls back on Empty, which keeps any message as unknown fields.
@@ -159,29 +182,43 @@ func transfer(from proto.Message, to any) error {
 
 // Header gives nil for a stream that ended without headers, as grpc-go does; RecvMsg has the status.
 func (s *stream) Header() (metadata.MD, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for s.header == nil && !s.done {
-		a := s.current
-		if a == nil || a.interruption.Load() != nil {
-			s.changed.Wait()
-			continue
-		}
-		s.setWaiting(+1)
-		s.mu.Unlock()
-		header, _ := a.cs.Header()
-		if header == nil {
+	returned := false
+	defer s.endUnless(&returned)
+	a, header := s.beginHeader()
+	for ; a != nil; a, header = s.beginHeader() {
+		if header, _ = a.cs.Header(); header == nil {
 			s.probe(a)
 		}
-		s.mu.Lock()
-		s.setWaiting(-1)
-		if header != nil && s.respond(a) {
-			s.header = header
-		} else if s.current == a && s.commit != "" {
+		if s.endHeader(a, header) {
 			break
 		}
 	}
-	return copyOf(s.header), nil
+	returned = true
+	return copyOf(header), nil
+}
+
+// beginHeader waits for an attempt to ask for its headers. With none, it returns the stream's headers.
+func (s *stream) beginHeader() (*streamAttempt, metadata.MD) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ; s.header == nil && !s.done; s.changed.Wait() {
+		if a := s.current; a != nil && a.interruption.Load() == nil {
+			s.setWaiting(+1)
+			return a, nil
+		}
+	}
+	return nil, s.header
+}
+
+// endHeader reports whether the stream is committed to an attempt that will never have headers.
+func (s *stream) endHeader(a *streamAttempt, header metadata.MD) (none bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setWaiting(-1)
+	if header != nil && s.respond(a) {
+		s.header = header
+	}
+	return header == nil && s.current == a && s.commit != ""
 }
 
 func (s *stream) Trailer() metadata.MD {

@@ -5,15 +5,15 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
-
-	"github.com/retrybudget/retrybudget/internal/engine/message"
 )
 
 var errSendAfterClose = status.Error(codes.Internal, "SendMsg called after CloseSend")
 
 func (s *stream) SendMsg(m any) error {
+	returned := false
+	defer s.endUnless(&returned)
 	err := s.send(m)
+	returned = true
 	if err == io.EOF && !s.desc.ClientStreams { //nolint:errorlint // gRPC's EOF is bare
 		return nil // generated code expects the status from RecvMsg
 	}
@@ -29,6 +29,7 @@ func (s *stream) send(m any) error {
 	}
 	if err == nil {
 		if err = a.cs.SendMsg(m); err == nil {
+			s.sent(a)
 			return nil
 		}
 	}
@@ -87,7 +88,9 @@ func (s *stream) sendFailed(a *streamAttempt, err error) {
 	}
 }
 
-func (s *stream) CloseSend() error {
+func (s *stream) CloseSend() (err error) {
+	returned := false
+	defer s.endUnless(&returned)
 	s.mu.Lock()
 	s.closed = true
 	s.updateClock()
@@ -98,9 +101,10 @@ func (s *stream) CloseSend() error {
 	}
 	s.mu.Unlock()
 	if direct {
-		return a.closeSend()
+		err = a.closeSend()
 	}
-	return nil
+	returned = true
+	return err
 }
 
 // closeSend does nothing once the attempt is cancelled. grpc-go notices that on another goroutine, and
@@ -119,17 +123,20 @@ func (a *streamAttempt) closeSend() error {
 func (s *stream) replay(a *streamAttempt) {
 	s.mu.Lock()
 	for s.current == a {
-		m := s.buffer.next()
+		kept, ok := s.buffer.next()
 		if s.commit != "" {
 			s.buffer.freeSent()
 			s.changed.Broadcast()
 		}
-		if m == nil {
+		if !ok {
 			break
 		}
 		before := a.clock.read()
 		s.mu.Unlock()
-		err := a.cs.SendMsg(message.Unwrap(proto.Clone(m))) // an inner interceptor may change what it is given
+		m, err := kept.decode()
+		if err == nil {
+			err = a.cs.SendMsg(m)
+		}
 		if err != nil {
 			s.sendFailed(a, err)
 		}
@@ -140,6 +147,7 @@ func (s *stream) replay(a *streamAttempt) {
 			s.buffer.free() // the attempt is over, and RecvMsg has its status
 		case a.interruption.Load() == nil:
 			a.clock.setBack(before) // a server that takes an upload slowly has not hung
+			a.silence.setBack(0)
 		}
 	}
 	a.replaying, a.sendEnded = false, s.closed

@@ -51,8 +51,13 @@ type Budget struct {
 	// The budgets of a Set that give it must agree. [Do] has no method, so it does not apply there.
 	DefaultSafety Safety
 	// LongLived lets a stream wait for its first response without a timeout, as a quiet watch must.
+	// Once it has had headers it is not opened again without Resume, since it would miss what came in between.
 	// In a Set it holds on every call path.
 	LongLived bool
+	// IdleTimeout, if not zero, ends a stream's attempt with DeadlineExceeded once its caller has waited this long
+	// in one Recv or Header. [Retrier.Keep] and interceptor.Resume then go on. Set it above the longest silence of
+	// a healthy server. Keep passes it on to the streams inside whose own budget has none.
+	IdleTimeout time.Duration
 	// HedgeAfter, if not zero, sends a further attempt of an Idempotent unary call whenever this long
 	// passes with no answer. It is less than AttemptTimeout.
 	HedgeAfter time.Duration

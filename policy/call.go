@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 )
 
@@ -16,7 +17,9 @@ type Call struct {
 	retrier *Retrier
 	ctx     context.Context
 	// run is the handler or the Do that the call is made in, or nil.
-	run    *layer.Run
+	run *layer.Run
+	// inner is the latest run of a Do's or a Keep's function, and otherwise nil.
+	inner  *layer.Run
 	budget *Budget
 	method string
 	start  time.Time
@@ -51,20 +54,22 @@ func (r *Retrier) Begin(ctx context.Context, req Request, now time.Time) *Call {
 }
 
 func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time) {
-	b := r.lookup(ctx, req.Method)
-	r.warnIfUnmet(ctx, b, req)
-	c.retrier, c.ctx, c.run, c.budget, c.method, c.start = r, ctx, layer.From(ctx), b, req.Method, now
-	c.wakes = req.Wakes
-	c.limits = limits{
-		attempts: lower(min(b.MaxAttempts, r.ceiling), req.MaxAttempts),
+	c.retrier, c.ctx, c.run, c.method, c.start, c.wakes = r, ctx, layer.From(ctx), req.Method, now, req.Wakes
+	c.adopt(req)
+	c.run.NoteCall(&r.gate)
+	r.warnIfUnmet(ctx, c.budget, req)
+	if b := c.budget; req.Concurrent && b.HedgeAfter > 0 && b.Safety == Idempotent && c.limits.attempts > 1 && !c.run.BeneathRetry() {
+		c.mode = hedged
+	}
+}
+
+// adopt gives the call the budget that is in force now.
+func (c *Call) adopt(req Request) {
+	b := c.retrier.lookup(c.ctx, req.Method)
+	c.budget, c.limits = b, limits{
+		attempts: lower(min(b.MaxAttempts, c.retrier.ceiling), req.MaxAttempts),
 		total:    lower(b.Total, req.Total),
 		timeout:  lower(b.AttemptTimeout, req.AttemptTimeout),
-	}
-	switch {
-	case c.run.BeneathRetry():
-		c.mode = beneathRetry
-	case req.Concurrent && b.HedgeAfter > 0 && b.Safety == Idempotent && c.limits.attempts > 1:
-		c.mode = hedged
 	}
 }
 
@@ -142,6 +147,9 @@ func (c *Call) send(a attempt, latestEnd time.Duration) Step {
 	c.tally.running++
 	a.id, a.number = c.tally.started, c.tally.used()
 	a.end = min(clock.Add(a.start, c.limits.timeout), c.schedule.totalEnd, latestEnd)
+	if c.mode == kept {
+		a.end = clock.Never
+	}
 	c.schedule.nextAttempt = clock.Never
 	if c.mode == hedged && c.tally.used() < c.limits.attempts {
 		c.schedule.nextAttempt = clock.Add(a.start, c.budget.HedgeAfter)
@@ -159,7 +167,8 @@ func (c *Call) Report(sent Step, err error, now time.Time) Step {
 	if c.tally.running--; c.done {
 		return c.superseded(sent.reported(), nil, now)
 	}
-	c.Responded(sent)
+	c.responded = sent.attempt.id
+	c.Established(sent, now)
 	c.done = true
 	c.Release()
 	c.record(sent.reported(), stop(ReasonOK), nil, now)
@@ -176,24 +185,13 @@ func (c *Call) Fail(sent Step, f Failure, now time.Time) Step {
 	if c.tally.running--; c.done || c.tally.running > 0 && c.responded != 0 && c.responded != a.id {
 		return c.superseded(a, f.Err, now)
 	}
-	inVain := c.probedInVain(&f, now)
+	wasProbe := c.holds.ticket != nil
 	c.remember(a, &f, now)
-	if inVain && c.history.kind.retryable() {
-		c.tally.made--
-		f.DownFor = 0
-	}
 	if f.Committed == "" && c.responded == a.id {
 		f.Committed = ReasonCommitted
 	}
-	renewed := c.resume(a, &f, now)
-	v := c.decide(&f, now)
-	if renewed && v.decision == Retry && v.reason != ReasonHedged {
-		v.reason = ReasonResume
-	}
-	if inVain && v.decision == Retry {
-		v.delay = 0 // The gate spaces the probes.
-	}
-	return c.follow(a, v, now)
+	c.relieve(a, &f, wasProbe, now)
+	return c.follow(a, c.decide(&f, now), now)
 }
 
 // superseded records an attempt that lost to another of a hedged call.
@@ -210,9 +208,9 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	h, at, pushback := &c.history, now.Sub(c.start), f.allPushback()
 	// Only the clock can tell a timeout. At a deadline grpc-go may give any code, and may return before
 	// the context is done.
-	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd)
+	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || fault.IsSilence(f.Err)
 	switch retryable := c.retrier.retryable(c.budget, f, outOfTime); {
-	case retryable && outOfTime:
+	case retryable && (outOfTime || f.timedOut):
 		h.kind = timedOut
 	case retryable:
 		h.kind = retryableError
@@ -227,6 +225,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.lastAnswer = f.Err
 	}
 	c.noteFailure(a, f, now)
+	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
 	h.forbidden = cmp.Or(c.forbids(f), h.forbidden)
 
 	switch {
@@ -263,32 +262,6 @@ func (c *Call) countTimeout(a attempt, f *Failure, now time.Time) {
 	}
 }
 
-// resume lifts the commit of a stream that can go on after f. If attempt a delivered a message or stayed
-// healthy for a whole Total, the stream also gets its attempts and its time again, and renewed is true.
-func (c *Call) resume(a attempt, f *Failure, now time.Time) (renewed bool) {
-	if f.Resume == nil || !c.history.kind.retryable() {
-		return false
-	}
-	progress, ok := f.Resume()
-	if !ok {
-		return false
-	}
-	f.Committed = ""
-	at := now.Sub(c.start)
-	switch healthy := at-a.start >= c.limits.total && c.history.kind != timedOut; {
-	case c.limits.attempts == 1, !progress && !healthy:
-		return false
-	case healthy:
-		// Opening it again is a new call in all but name.
-		c.tally.made, c.history.nextPrice = 0, free
-	default:
-		// The token is not refunded, so that a stream that keeps breaking runs out of them.
-		c.tally.made, c.history.nextPrice = 1, tokenForfeited
-	}
-	c.tally.skipped, c.schedule.totalEnd = 0, clock.Add(at, c.limits.total)
-	return true
-}
-
 // follow records the verdict on an attempt that failed or was skipped, and returns the step for it.
 func (c *Call) follow(a attempt, v verdict, now time.Time) Step {
 	c.history.attempt = a
@@ -322,23 +295,25 @@ func (c *Call) Retryable() bool { return c.history.kind.retryable() }
 // it on its first response, since its Report may be hours away. Others need not.
 func (c *Call) Responded(sent Step) {
 	c.responded = sent.attempt.id
-	c.Established(sent)
+	c.Established(sent, c.start.Add(sent.attempt.start))
 }
 
 // Established says that a stream's attempt has stayed open long enough to show that its server is there,
 // though it has nothing to say. Like [Call.Responded] it counts as a success, so that other calls do not wait
 // for this one. But the attempt can still be retried.
-func (c *Call) Established(sent Step) {
+func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
 		c.credited = a.id
 		c.noteAnswer(a)
 		c.retrier.allowance.Succeeded(c.earnsRefund(a))
 		c.closeClaim()
+		c.tellGateOfAnswer(now)
 	}
 }
 
-// Awaited reports whether other calls may be waiting for the result of the attempt that is running.
-func (c *Call) Awaited() bool { return c.holds.ticket != nil || c.holds.claim != nil }
+// Awaited reports whether the attempt that is running follows a pause or a failure, so that other calls may
+// be waiting to hear how it goes. Otherwise a driver can save itself the timer for [Call.Established].
+func (c *Call) Awaited() bool { return c.holds.ticket != nil || c.tally.started > 1 }
 
 // Abort ends the call as if its context had been cancelled with cause, and returns Done. Call it in
 // place of Next if a wait has become pointless, say because the connection was closed.

@@ -11,7 +11,7 @@ import (
 )
 
 // This file holds the rules that stop a retry or a hedge. (Which errors are retryable at all is in
-// classify.go.) They are asked at three moments:
+// classify.go, and what gives a call its attempts back is in renew.go.) They are asked at three moments:
 //
 //   - decide, when an attempt has failed. A rule about the failure itself belongs in mayRetry, and one about
 //     time or the allowance in fit.
@@ -56,7 +56,7 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 		return stop(ReasonUnsafe)
 	case c.history.forbidden != "":
 		return stop(c.history.forbidden)
-	case c.mode == beneathRetry:
+	case c.run.BeneathRetry():
 		return stop(ReasonRetryAbove)
 	case c.tally.used() >= c.limits.attempts:
 		return escalate(ReasonAttemptsUsed)
@@ -66,6 +66,8 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 
 	v, hinted := verdict{decision: Retry, reason: ReasonRetryable}, f.allPushback().Hinted
 	switch {
+	case c.history.relief == steady, c.history.relief == brief:
+		v.reason = ReasonResume
 	case hinted:
 		v.reason = ReasonHint
 	case f.NeverSent:
@@ -74,7 +76,9 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 		v.reason = ReasonTimeout
 	}
 	// A hint replaces the back-off. A hedged call sends its next attempt at once, unless it has no connection.
-	if !hinted && (c.mode != hedged || f.NeverSent) {
+	if c.history.relief != noRelief {
+		v.delay = c.delayAfterRelief()
+	} else if !hinted && (c.mode != hedged || f.NeverSent) {
 		v.delay = c.budget.backoff(max(c.tally.used(), 1))
 	}
 	return c.fit(v, now)
@@ -155,12 +159,17 @@ func (c *Call) afterWait(now time.Time) Step {
 	answer := allowance.Granted
 	if c.history.nextPrice.needsToken() {
 		var step Step
-		if step, answer = c.askForToken(share, isLast, now); answer == allowance.Wait {
+		if step, answer = c.askForToken(share, now); answer == allowance.Wait {
 			return step
 		}
 	}
 	if answer == allowance.Granted {
 		return c.send(attempt{start: at, price: c.history.nextPrice}, c.schedule.retryEnd)
+	}
+
+	if c.history.collects && c.mustPause() {
+		c.history.collects = false
+		return c.afterWait(now) // With no token, it takes its turn at the gate like any other.
 	}
 
 	// There is no token and none to wait for, so this attempt is skipped. The call waits for its next one, if it

@@ -22,7 +22,7 @@ const (
 	ReasonHint      Reason = "hint"       // the server said how long to wait
 	ReasonNeverSent Reason = "never_sent" // the attempt did not leave the client
 	ReasonNoToken   Reason = "no_token"   // the allowance had no token for this attempt
-	ReasonResume    Reason = "resume"     // a server stream goes on where it broke
+	ReasonResume    Reason = "resume"     // a server stream or a Keep goes on where it broke
 	ReasonHedged    Reason = "hedged"     // another attempt is still running
 )
 

@@ -12,12 +12,18 @@ const (
 	// connectWait is longer than grpc-go's first reconnect back-off of 1 s. Our own delays are often
 	// shorter, and would use up a call's attempts before grpc-go has dialled again.
 	connectWait = 1500 * time.Millisecond
+
+	leastSpacing, mostSpacing = 10 * time.Millisecond, time.Second
 )
 
 // backoff returns the wait before retry n, counted from 1.
 func (b *Budget) backoff(n int) time.Duration {
 	return clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}.Delay(n, 2*rand.Float64()-1)
 }
+
+// spacing returns the time between tries that use no attempt or pay no token. The least keeps a zero BaseDelay
+// from spinning.
+func (b *Budget) spacing() time.Duration { return min(max(b.BaseDelay, leastSpacing), mostSpacing) }
 
 // jitterHint lengthens a hint at random, so that clients that got the same hint do not come back together.
 // timeLeft is more than hint, and the attempt keeps at least half of the difference.

@@ -75,6 +75,17 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 			return err
 		}
 	}
+	var loop *keys.Loop
+	return r.loop(ctx, oneAtATime, func(c *Call, step Step) Failure {
+		if loop == nil {
+			loop = o.keys(c.run)
+		}
+		return c.runOnce(step, fn, loop)
+	})
+}
+
+// loop drives a call whose attempts are runs of a function. run returns a Failure with no Err for a success.
+func (r *Retrier) loop(ctx context.Context, m mode, run func(*Call, Step) Failure) error {
 	if err := ctx.Err(); err != nil {
 		if cause := causeOf(ctx); cause != nil {
 			return fmt.Errorf("%w: %w", err, cause)
@@ -84,14 +95,15 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 	now := time.Now()
 	call := r.Begin(ctx, Request{Wakes: true}, now)
 	defer call.Release()
+	call.mode, call.history.longLived = m, m == kept
 	if match.Repeats(call.budget.Safety, false) {
 		call.run.CountWrite(layer.RepeatsAlways, 1)
+		defer call.run.SettleWrite(layer.RepeatsAlways)
 	}
-	loop := o.keys(call.run)
 	for step := call.Next(now); ; {
 		switch step.Action {
 		case Send:
-			if f := call.runOnce(step, fn, loop); f.Err != nil {
+			if f := run(call, step); f.Err != nil {
 				step = call.Fail(step, f, time.Now())
 			} else {
 				step = call.Report(step, nil, time.Now())
@@ -105,11 +117,18 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 	}
 }
 
-// runOnce makes one attempt. The Failure has no Err if it succeeded.
+// beginRun begins a run of the call's function, on the terms that Do and Keep have in common.
+func (c *Call) beginRun(ctx context.Context, terms layer.Terms) *layer.Run {
+	terms.KeepsPushback, terms.Gate, terms.Ticket = true, &c.retrier.gate, c.holds.ticket
+	c.inner = layer.Begin(ctx, terms)
+	return c.inner
+}
+
+// runOnce is one attempt of a Do.
 func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop) Failure {
 	ctx, cancel := context.WithDeadline(c.ctx, step.Deadline)
 	defer cancel()
-	run := layer.Begin(ctx, layer.Terms{KeepsPushback: true, Retry: step.Previous > 0, Keys: loop.NewRun(), Ticket: c.holds.ticket})
+	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()})
 	defer run.End()
 
 	err := fn(run)

@@ -19,8 +19,8 @@ type Error struct {
 	// Decision is Stop if no more should be tried, and Escalate if the budget ran out.
 	Decision Decision
 	Reason   Reason
-	// Attempts is how many were made. Those that the allowance skipped do not count. It is zero for a call that
-	// ended in a pause and was never sent.
+	// Attempts is how many were made. Those that the allowance skipped do not count, nor do the tries to connect
+	// during a pause or for long-lived work. If it is zero, the call was never sent.
 	Attempts int
 	// RetryAfter is what remains of the server's hint, or zero. It is as long as the server said:
 	// bound it before you sleep on it.
@@ -36,6 +36,8 @@ type Error struct {
 	cause error
 	// pushback is what the call says to a retry loop around it.
 	pushback wire.Pushback
+	// timedOut says that the last attempt ran out of time, and neverSent that the call only failed to connect.
+	timedOut, neverSent bool
 }
 
 func (e *Error) Error() string {

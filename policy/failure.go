@@ -26,6 +26,8 @@ type Failure struct {
 	// DownFor, with NeverSent, is how long every dial of the server has failed. Once that reaches the
 	// budget's Total, calls stop waiting for it.
 	DownFor time.Duration
+	// Unanswered says that Err was made by the client or the network, so it does not show that the server is there.
+	Unanswered bool
 	// Dropped says that the client's own balancer refused the attempt, to shed load. It is not retried.
 	Dropped bool
 	// Overloaded says that the cause was too much load, although Err does not show it. The retry then
@@ -34,6 +36,8 @@ type Failure struct {
 	// Deduplicated says that the server is known to keep idempotency keys durably, which lets a
 	// [Confirmed] method be retried.
 	Deduplicated bool
+	// Collectable says that the server may deduplicate the call, so that a retry would only ask for its reply.
+	Collectable bool
 	// Unrepeatable says that another attempt could repeat a write, whatever the method's Safety.
 	Unrepeatable bool
 
@@ -41,7 +45,7 @@ type Failure struct {
 	// [ReasonBufferFull] or [ReasonUncopyable]. Any other value but "" counts as the first.
 	Committed Reason
 	// Idle is how much of a stream's attempt was not spent waiting for the server. It counts against
-	// neither AttemptTimeout nor Total.
+	// neither AttemptTimeout nor Total. A second of it shows that a stream which can Resume was healthy.
 	Idle time.Duration
 	// Resume, if not nil, is called when Err proves retryable. It reports whether the stream can go on
 	// from where it broke, although it is Committed, and whether the attempt delivered a message.
@@ -49,6 +53,9 @@ type Failure struct {
 
 	// beneath is the pushback from the calls that a run of Do made in this process.
 	beneath wire.Pushback
+	// These are for a run of Keep. ignoresBeneath drops that pushback, and timedOut says that the run failed
+	// because a call inside it ran out of time.
+	ignoresBeneath, timedOut bool
 }
 
 // Pushback is what a server says about retrying. The zero value says nothing.
@@ -106,6 +113,9 @@ func (f Failure) normalized() Failure {
 	if e, ok := errors.AsType[*Error](f.Err); ok {
 		f.beneath = f.beneath.Merge(e.pushback)
 		f.Unrepeatable = f.Unrepeatable || e.Reason == ReasonUnsafe
+	}
+	if f.ignoresBeneath {
+		f.beneath = wire.Pushback{}
 	}
 	return f
 }

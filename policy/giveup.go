@@ -26,8 +26,9 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	c.done, c.result = true, h.err
 	if h.kind.retryable() {
 		e := &Error{
-			Decision: v.decision, Reason: v.reason, Attempts: c.tally.started, RetryAfter: pushback.Hint, Err: h.err,
+			Decision: v.decision, Reason: v.reason, Attempts: c.tally.counted(), RetryAfter: pushback.Hint, Err: h.err,
 			interrupted: interrupted.err, cause: cmp.Or(interrupted.cause, causeOf(c.ctx)), pushback: pushback,
+			timedOut: h.kind == timedOut, neverSent: !h.maybeSent && h.forbidden == "",
 		}
 		if h.kind == timedOut {
 			e.earlier = h.lastAnswer
@@ -51,6 +52,12 @@ func (c *Call) pushback(v verdict, at time.Duration) wire.Pushback {
 	case v.reason == ReasonNotRetryable, v.reason == ReasonMessageSize:
 		// The call got its answer, so the attempts that failed before it are no reason to stop.
 		p.Stop = c.history.kind == notRetryableAfterRetries
+	case v.reason == ReasonCommitted, v.reason == ReasonBufferFull, v.reason == ReasonUncopyable:
+		// The stream did get through. A layer above that has made progress by it may go on, and any other
+		// counts these attempts.
+		if c.tally.made > 1 {
+			p.Spent = c.tally.made
+		}
 	case c.tally.skipped > 0, v.reason == ReasonThrottled, v.reason == ReasonUnreachable:
 		// Many calls are failing, and a retry from above would only get round the allowance.
 		p.Stop = true

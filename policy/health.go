@@ -1,8 +1,6 @@
 package policy
 
 import (
-	"context"
-	"errors"
 	"sync/atomic"
 	"time"
 
@@ -41,7 +39,6 @@ func (r *recent) failed() bool {
 func (c *Call) noteAnswer(a attempt) {
 	c.retrier.recent.succeeded()
 	c.retrier.peers.Answered(a.peer, c.start.Add(a.start))
-	c.tellGateOfAnswer(a)
 }
 
 // noteFailure records the failure of attempt a, which c.history has classified.
@@ -59,17 +56,7 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 		// An answer such as NotFound is as good a sign of health as a success.
 		c.noteAnswer(a)
 	}
-
-	switch {
-	case f.Dropped, errors.Is(c.ctx.Err(), context.Canceled), c.credited == a.id, a.start >= c.schedule.callerEnd:
-		// The failure is the client's own doing, or that of a stream which did find the dependency there.
-	case h.kind.retryable():
-		c.tellGateOfFailure(a, f.Err, now)
-	case !f.NeverSent:
-		c.tellGateOfAnswer(a)
-	}
-	c.holds.ticket.Leave()
-	c.holds.ticket = nil
+	c.tellGateOfFailure(a, f, now)
 }
 
 // earnsRefund reports whether attempt a, which has succeeded, gets its token back. A retry after a timeout

@@ -1,9 +1,9 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
@@ -15,12 +15,8 @@ import (
 // This file holds the two waits that depend on other calls: a pause while the dependency is down, and a
 // retry's wait for a token that another retry may give back.
 
-const (
-	// The time between probes is BaseDelay, kept within these. The least keeps a zero BaseDelay from spinning.
-	leastSpacing, mostSpacing = 10 * time.Millisecond, time.Second
-	// pollEvery is how often a call looks again if its driver cannot be woken.
-	pollEvery = 50 * time.Millisecond
-)
+// pollEvery is how often a call looks again if its driver cannot be woken.
+const pollEvery = 50 * time.Millisecond
 
 // holds is what a call has in the queues that it shares with other calls.
 type holds struct {
@@ -36,6 +32,8 @@ type holds struct {
 	since, end time.Duration
 	// paused is the length of the call's earlier pauses together.
 	paused time.Duration
+	// keep is the time that waits for a token leave for the attempt. The first of them settles it.
+	keep time.Duration
 }
 
 type waitKind uint8
@@ -53,9 +51,8 @@ func (c *Call) Release() {
 	if h.ticket == nil && h.claim == nil && h.waker == nil {
 		return
 	}
-	h.ticket.Leave()
-	h.claim.Close()
-	h.ticket, h.claim = nil, nil
+	c.leaveGate()
+	c.closeClaim()
 	c.stopWaking()
 }
 
@@ -155,14 +152,14 @@ func (c *Call) passGate(now time.Time) (step Step, how passage) {
 // beginPause takes a place at the gate, if the call must.
 func (c *Call) beginPause(at time.Duration, now time.Time) bool {
 	h := &c.holds
-	if h.ticket != nil || !c.mustPause() {
+	if h.ticket != nil || c.history.collects || !c.mustPause() {
 		return false
 	}
 	longest := min(max(c.budget.MaxPause-h.paused, 0), c.timeLeft(at))
 	terms := pause.Terms{Rank: c.rank(at), Spacing: mostSpacing, Timeout: c.limits.timeout, Polls: !c.wakes}
 	// A retry adds to the load on a server that is down, so it probes at the slowest pace.
 	if c.tally.made == 0 {
-		terms.Spacing = min(max(c.budget.BaseDelay, leastSpacing), mostSpacing)
+		terms.Spacing = c.budget.spacing()
 	}
 	if h.ticket = c.retrier.gate.Join(terms, now); h.ticket == nil {
 		return false
@@ -177,7 +174,7 @@ func (c *Call) rank(at time.Duration) pause.Rank {
 	switch {
 	case c.schedule.callerEnd-at < c.limits.timeout:
 		return pause.Hurried
-	case c.tally.used()+1 >= c.limits.attempts, c.mode == beneathRetry, match.Repeats(c.budget.Safety, false):
+	case c.tally.used()+1 >= c.limits.attempts, c.run.BeneathRetry(), match.Repeats(c.budget.Safety, false):
 		return pause.LastChance
 	case c.tally.made > 0:
 		return pause.Retry
@@ -196,26 +193,15 @@ func (c *Call) outlasted(interrupted interruption, now time.Time) Step {
 	return c.giveUp(escalate(ReasonDependencyDown), interrupted, now)
 }
 
-// probedInVain reports whether f is a probe that could not even leave the client, from a call that may pause
-// on. That costs the server nothing, so it uses no attempt: a few jobs can then wait out a long restart.
-func (c *Call) probedInVain(f *Failure, now time.Time) bool {
-	mayPauseOn := c.holds.paused < c.budget.MaxPause && c.timeLeft(now.Sub(c.start)) > 2*mostSpacing
-	return f.NeverSent && !f.Dropped && c.holds.ticket != nil && mayPauseOn && c.mustPause()
-}
-
 // askForToken returns a Wait step if the answer is to wait.
-func (c *Call) askForToken(share allowance.Share, isLast bool, now time.Time) (Step, allowance.Answer) {
+func (c *Call) askForToken(share allowance.Share, now time.Time) (Step, allowance.Answer) {
 	h, at := &c.holds, now.Sub(c.start)
 	if h.kind != forToken {
 		c.closeClaim()
 		h.claim = c.retrier.allowance.Claim(share, c.history.nextPrice.refundable())
-		// Stop waiting while there is still time for an attempt. A call with a later one to come leaves more.
-		left := c.timeLeft(at)
-		keep := min(c.limits.timeout, left/2)
-		if isLast {
-			keep = min(keep, left/10)
-		}
-		c.beginWait(forToken, at, left-keep)
+		// Stop waiting while there is still time for a whole attempt, or half the time if that is less.
+		h.keep = cmp.Or(h.keep, min(c.limits.timeout, c.timeLeft(at)/2))
+		c.beginWait(forToken, at, max(c.timeLeft(at)-h.keep, 0))
 	}
 	step, wake := c.wakeable()
 	answer := h.claim.Ask(now, at < h.end, wake)
@@ -229,40 +215,4 @@ func (c *Call) askForToken(share allowance.Share, isLast bool, now time.Time) (S
 func (c *Call) closeClaim() {
 	c.holds.claim.Close()
 	c.holds.claim = nil
-}
-
-// tellGateOfFailure counts the retryable failure of attempt a towards an outage.
-func (c *Call) tellGateOfFailure(a attempt, err error, now time.Time) {
-	r, ticket, dependency := c.retrier, c.holds.ticket, c.budget.Dependency
-	c.holds.ticket = nil
-	wentDown := r.gate.Failed(ticket, err, c.start.Add(a.start), now, func(since time.Time) pause.OnBack {
-		return func(ctx context.Context, at time.Time) {
-			r.announce(ctx, DependencyChange{Dependency: dependency, DownFor: max(at.Sub(since), 0)})
-		}
-	})
-	if wentDown {
-		r.announce(c.ctx, DependencyChange{Dependency: dependency, Down: true})
-	}
-}
-
-// tellGateOfAnswer ends an outage, since attempt a has found the dependency there.
-func (c *Call) tellGateOfAnswer(a attempt) {
-	ticket := c.holds.ticket
-	c.holds.ticket = nil
-	if onBack := c.retrier.gate.Answered(ticket); onBack != nil {
-		onBack(c.ctx, c.start.Add(a.start))
-	}
-}
-
-func (r *Retrier) announce(ctx context.Context, change DependencyChange) {
-	if name := slog.String("dependency", change.Dependency); change.Down {
-		r.Logger().LogAttrs(ctx, slog.LevelWarn, "dependency is down", name)
-	} else {
-		r.Logger().LogAttrs(ctx, slog.LevelInfo, "dependency is back", name, slog.Int64("downMs", change.DownFor.Milliseconds()))
-	}
-	for _, o := range r.observers {
-		if o.OnDependency != nil {
-			o.OnDependency(ctx, change)
-		}
-	}
 }

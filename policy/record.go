@@ -41,7 +41,7 @@ type Record struct {
 	Decision      Decision
 	Reason        Reason
 
-	// Delay is the wait that follows; Timeout is what the attempt was given.
+	// Delay is the wait that follows; Timeout is what the attempt was given, and zero for a run of Keep.
 	Delay, Timeout time.Duration
 	// Elapsed is the time since the call began; Total is its budget.
 	Elapsed, Total time.Duration
@@ -148,7 +148,10 @@ func (c *Call) describe(a attempt, v verdict, err error, now time.Time) Record {
 		Attempt: a.number, AttemptsLeft: max(c.limits.attempts-c.tally.used(), 0), Skipped: a.id == 0, Hedge: a.hedge,
 		Decision: v.decision, Reason: v.reason,
 		Delay: v.delay, Timeout: max(a.end-a.start, 0), Elapsed: now.Sub(c.start), Total: c.limits.total,
-		Retries: max(c.tally.started-1, 0), Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
+		Retries: max(c.tally.counted()-1, 0), Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
+	}
+	if c.mode == kept {
+		r.Timeout = 0
 	}
 	if a.peer != nil {
 		r.Peer = a.peer.String()

@@ -22,8 +22,8 @@ const (
 	oneAtATime mode = iota
 	// hedged starts a further attempt whenever HedgeAfter passes with no answer.
 	hedged
-	// beneathRetry makes one attempt only, because a layer above is already retrying.
-	beneathRetry
+	// kept is for Keep, whose attempts have no timeout.
+	kept
 )
 
 // A schedule holds the times that bound a call.
@@ -47,12 +47,17 @@ type tally struct {
 	made, skipped int
 	// started counts all the Send steps of the call, and running those that are not yet reported.
 	started, running int
+	// uncounted is how many of those started could not connect, and so used no attempt.
+	uncounted int
 	// timedOut counts the attempts that say the server may be stalled: see countTimeout.
 	timedOut int
 }
 
 // used returns how many of MaxAttempts are gone.
 func (t tally) used() int { return t.made + t.skipped }
+
+// counted returns how many attempts the call has made in its whole life.
+func (t tally) counted() int { return t.started - t.uncounted }
 
 // An attempt is one of the MaxAttempts that a call has, whether it is sent or skipped.
 type attempt struct {
@@ -118,4 +123,15 @@ type history struct {
 	othersWell bool
 	// timedOutAt is the streak of the peer that the last failure timed out at, or nil.
 	timedOutAt *peers.Streak
+	// maybeSent says that a failed attempt may have reached a server.
+	maybeSent bool
+	// collects says that a retry would ask for the reply of a write that has timed out. It does not pause: the
+	// write may well be running, and slow writes alone would otherwise look like an outage that never ends.
+	collects bool
+
+	// relief is what the last failure gave back. strain counts the reliefs since the last steady one.
+	relief relief
+	strain int
+	// longLived is set for a Keep, and for a stream once it has resumed.
+	longLived bool
 }

@@ -47,6 +47,7 @@ func (b Budget) Validate() error {
 		c.need(code > codes.OK && code <= codes.Unauthenticated, "RetryOn", "holds %v, which is no error code", code)
 	}
 
+	c.need(b.IdleTimeout >= 0, "IdleTimeout", "must not be negative, and is %v", b.IdleTimeout)
 	c.need(b.HedgeAfter >= 0, "HedgeAfter", "must not be negative, and is %v", b.HedgeAfter)
 	c.needOrder(b.HedgeAfter <= 0 || b.HedgeAfter < b.AttemptTimeout,
 		"HedgeAfter", b.HedgeAfter, "less than", "AttemptTimeout", b.AttemptTimeout)

@@ -110,6 +110,7 @@ func (x explanation) remarks(protoKnown bool) []string {
 	add(retries && b.HedgeAfter > 0 && !x.WorstCase.Hedged, "Not hedged: only idempotent methods are.")
 	add(x.WorstCase.Hedged, "Only unary calls are hedged; a stream is retried in turn.")
 	add(b.MaxPause > 0, fmt.Sprintf("While the dependency is down, a call may also pause, for up to %v of its total.", min(b.MaxPause, b.Total)))
-	add(b.LongLived, "Long-lived: a stream that has opened waits for its first response with no timeout.")
+	add(b.LongLived && b.IdleTimeout == 0, "Long-lived: a stream that has opened waits for its first response with no timeout.")
+	add(b.IdleTimeout > 0, fmt.Sprintf("A stream's attempt ends if its caller waits %v for one message.", b.IdleTimeout))
 	return remarks
 }

@@ -83,3 +83,17 @@ func TestSlowDeduplicatedWritesAreNoStall(t *testing.T) {
 		assert.True(t, n.refusesReads(t))
 	})
 }
+
+func TestAPauseDoesNotKeepARetryFromItsReply(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := setup{outside: signals(t)}.serve(t, numbered(work(4*time.Second)))
+		b := policy.WebRequest()
+		b.MaxPause = 300 * ms
+		client := withBudget(t, n.server, b)
+		inParallel(9, func(i int) {
+			time.Sleep(time.Duration(i) * 300 * ms)
+			assert.NoError(t, client.pay(t.Context(), "").err)
+		})
+		n.ran(t, 9)
+	})
+}

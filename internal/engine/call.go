@@ -56,6 +56,8 @@ type Call struct {
 
 	key     string
 	derived keys.Derived
+	// deriver is where derived came from. The run's may have changed by the time that the call ends.
+	deriver *keys.Deriver
 	// keyHazard says which reruns would send the write under another key.
 	keyHazard layer.Hazard
 
@@ -97,11 +99,12 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 func (c *Call) End() {
 	if c.maybeSent {
 		c.countWrite(c.hazard())
+		c.run.SettleWrite(c.counted)
 		return
 	}
 	c.countWrite(layer.RerunSafe)
 	if c.derived.Key != "" {
-		c.run.Keys().GiveBack(c.derived)
+		c.deriver.GiveBack(c.derived)
 	}
 }
 
@@ -149,15 +152,24 @@ func (c *Call) Next(now time.Time) policy.Step { return c.machine.Next(now) }
 
 // Responded is [policy.Call.Responded]. route is the attempt's.
 func (c *Call) Responded(sent policy.Step, route *replica.Route) {
+	c.Established(sent)
 	c.machine.Responded(sent)
 	route.Responded()
 }
 
 // Established is [policy.Call.Established].
-func (c *Call) Established(sent policy.Step) { c.machine.Established(sent) }
+func (c *Call) Established(sent policy.Step) {
+	c.machine.Established(sent, time.Now())
+	if k := c.Keeper(); k != nil {
+		k.OnAnswer()
+	}
+}
 
-// Awaited is [policy.Call.Awaited].
-func (c *Call) Awaited() bool { return c.machine.Awaited() }
+// Keeper returns the Keep that the call is made in, or nil.
+func (c *Call) Keeper() *layer.Keeper { return c.run.Keeper() }
+
+// Awaited is [policy.Call.Awaited]. A Keep around the call may be awaited too.
+func (c *Call) Awaited() bool { return c.machine.Awaited() || c.Keeper() != nil }
 
 // Release is [policy.Call.Release].
 func (c *Call) Release() { c.machine.Release() }
@@ -227,6 +239,15 @@ func (c *Call) learnFromAnswer(route *replica.Route, r *Result) {
 	case c.budget.Safety == policy.Confirmed && succeeded && !c.stream:
 		store(c.durableAck, len(ack) == 1 && ack[0] == wire.AckDurable)
 	}
+}
+
+// collectable reports whether the server may keep the call's reply for a retry.
+func (c *Call) collectable() bool {
+	if c.stream || c.budget.Safety != policy.Keyed {
+		return c.deduplicated()
+	}
+	s := c.client.keySupport(c.method)
+	return s.acknowledged.Load() || !s.succeeded.Load()
 }
 
 // mayHaveMissedStop reports whether a failed attempt got no answer, from a method whose answers have lately said

@@ -76,6 +76,7 @@ func deriveKey[T Target](c *Call, target T, deriver *keys.Deriver, choice keys.C
 			return nil
 		}
 	}
+	c.deriver = deriver
 	if c.derived, err = deriver.Derive(c.ctx, w); err != nil {
 		return err
 	}
@@ -111,7 +112,9 @@ func (c *Call) checkOrder(order keys.Order) error {
 	if c.budget.Safety == policy.Keyed && !s.keyMatters(c.stream) {
 		return nil
 	}
-	c.run.Owner(order.MattersIn).CountWrite(layer.RepeatsAlways, 1)
+	owner := c.run.Owner(order.MattersIn)
+	owner.CountWrite(layer.RepeatsAlways, 1)
+	owner.SettleWrite(layer.RepeatsAlways)
 	if !s.warnedOfOrder.Swap(true) {
 		c.warn("equal writes differ only in their server or their metadata, so the handler or Do that makes them will not be run again",
 			slog.String("advice", "give each its own idempotency.Step, or a rerun that this process cannot prevent may swap their keys"))

@@ -6,7 +6,9 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -53,7 +55,7 @@ func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 // A Result is how an attempt ended.
 type Result struct {
 	// Failure has a nil Err if the attempt succeeded. The transport fills in what only it can see. Pushback,
-	// Deduplicated and Unrepeatable are left to the engine.
+	// Unanswered, Deduplicated, Collectable and Unrepeatable are left to the engine.
 	policy.Failure
 	// Header and Trailer are the answer's, with their names in lower case.
 	Header, Trailer metadata.MD
@@ -81,7 +83,8 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 	}
 	r.Pushback = policy.ReadPushback(now, r.Header, r.Trailer)
 	r.Pushback.Spent = max(r.Pushback.Spent, r.InnerAttempts)
-	r.Deduplicated, r.Unrepeatable = c.deduplicated(), route.PinLost()
+	r.Deduplicated, r.Collectable, r.Unrepeatable = c.deduplicated(), c.collectable(), route.PinLost()
+	r.Unanswered = len(r.Header) == 0 && len(r.Trailer) == 0 && !wire.IsFinal(fault.Status(r.Err).Code())
 	if c.mayHaveMissedStop(r) {
 		// This ends the call, and also keeps the handler or the Do around it from being run again.
 		r.Unrepeatable, c.unrepeatable = true, true

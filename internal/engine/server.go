@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
@@ -80,6 +81,10 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 			e.SendPushback(gatherPushback(run, wire.Pushback{}, nil, time.Now()))
 		}
 	}()
+	var opened time.Time
+	if e.Stream() {
+		opened = time.Now()
+	}
 	err = handler(run)
 	returned = true
 	if run.Stall.Refused() {
@@ -90,6 +95,12 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 	if err == nil {
 		fleet.Succeeded(false)
 		return nil
+	}
+	// A stream that has been served for a while is no failed retry, however it ends. Otherwise one restart of
+	// many resumed watches would have them all told that retries are failing.
+	if run.HasResponded() || e.Stream() && time.Since(opened) >= clock.Steady {
+		fleet.Succeeded(false)
+		fleet = nil
 	}
 	return answerFailure(s, e, run, fleet, terms.Retry, err)
 }
@@ -104,6 +115,7 @@ func refuseRetry[E Exchange](e E) error {
 
 // readTerms reads the request's retry signals and its key. timeout is the time that it came with, or zero.
 func readTerms[E Exchange](s *Server, e E, timeout time.Duration) (terms layer.Terms, err error) {
+	terms.Serves = true
 	for _, name := range [...]string{wire.PreviousAttempts, wire.Upstream, wire.MiddlewareAttempt} {
 		terms.Retry = terms.Retry || wire.IsRetrySignal(e.Header(name))
 	}
@@ -121,6 +133,7 @@ func readTerms[E Exchange](s *Server, e E, timeout time.Duration) (terms layer.T
 }
 
 // answerFailure tells the caller of a handler that failed with err whether and when to retry.
+// fleet is nil if the failure says nothing about the fleet's retries.
 func answerFailure[E Exchange](s *Server, e E, run *layer.Run, fleet *allowance.Bucket, isRetry bool, err error) error {
 	now, st := time.Now(), fault.Status(err)
 	asked, _ := fault.Classification(err)
@@ -130,7 +143,7 @@ func answerFailure[E Exchange](s *Server, e E, run *layer.Run, fleet *allowance.
 	// grpc-java retries any code that comes with a delay, so send one only where a retry is wanted.
 	p.Hinted = p.Hinted && (retryable || asked.Hinted)
 	// A failure with a hint is the server pacing its clients, so it costs the fleet nothing.
-	if retryable && !p.Hinted && !e.HandlerPushback(now).Hinted {
+	if fleet != nil && retryable && !p.Hinted && !e.HandlerPushback(now).Hinted {
 		if isRetry {
 			fleet.Take(now, allowance.Whole)
 		}

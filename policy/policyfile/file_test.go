@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf16"
 
 	"github.com/stretchr/testify/assert"
@@ -47,6 +48,9 @@ func TestFormat1IsPinned(t *testing.T) {
 // This fails when Budget gains a field that the file cannot set.
 func TestEverySettingOfABudgetIsInTheFormat(t *testing.T) {
 	all := budgets(t, parse(t, fixture(t)))
+	waits := budgets(t, parse(t, "{version: 1, budgets: [{dependency: a, callPath: web request, maxPauseMs: 300, idleTimeoutMs: 30000}]}"))
+	assert.Equal(t, []time.Duration{300 * ms, 30 * time.Second}, []time.Duration{waits[0].MaxPause, waits[0].IdleTimeout})
+	all = append(all, waits...)
 	for _, part := range []func(policy.Budget) reflect.Value{
 		func(b policy.Budget) reflect.Value { return reflect.ValueOf(b) },
 		func(b policy.Budget) reflect.Value { return reflect.ValueOf(b.Allowance) },

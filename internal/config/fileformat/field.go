@@ -69,6 +69,7 @@ var (
 		define("exhaustedNeedsHint", "ExhaustedNeedsHint", ofRule, plain(document.Value.Bool),
 			func(b *budget) *bool { return &b.ExhaustedNeedsHint }),
 		hedgeAfter, safety, defaultSafety, longLived,
+		define("idleTimeoutMs", "IdleTimeout", ofRule, milliseconds, func(b *budget) *time.Duration { return &b.IdleTimeout }),
 		define("replayBytes", "ReplayBytes", ofRule, positive(document.Value.Int),
 			func(b *budget) *int { return &b.ReplayBytes }),
 		define("clientReplayBytes", "ClientReplayBytes", ofDependency, positive(document.Value.Int),

@@ -10,6 +10,10 @@ import (
 // Never is a time that does not come.
 const Never time.Duration = math.MaxInt64
 
+// Steady is how long a stream must stay open to show that its server is there. It also bounds how often a
+// stream can be opened again for free.
+const Steady = time.Second
+
 // Add returns a+b for b >= 0, or Never where that would overflow.
 func Add(a, b time.Duration) time.Duration {
 	if a > Never-b {

@@ -25,10 +25,15 @@ type Terms struct {
 	Reserve time.Duration
 	// Keys derives the keys of the calls made inside.
 	Keys *keys.Deriver
-	// Ticket is set for a run of a Do that has paused. InAttempt is set for a call that an inner interceptor
-	// makes during an attempt on the same dependency. See LetThrough.
-	Ticket    *pause.Ticket
+	// Gate is that of a Do or a Keep, and Ticket is set if the run follows a pause there.
+	Gate   *pause.Gate
+	Ticket *pause.Ticket
+	// InAttempt is set for a call that an inner interceptor makes during an attempt on the same dependency.
 	InAttempt bool
+	// Keeper is set for a run of a Keep, in place of Keys.
+	Keeper *Keeper
+	// Serves says that the run is a server's handler, and that Retry comes from its request's headers.
+	Serves bool
 }
 
 // A Run is the context of one execution. A call that must only pass on a retry signal, or keep its pushback
@@ -40,10 +45,12 @@ type Run struct {
 	terms  Terms
 	ended  atomic.Bool
 	// retry is terms.Retry, until nobody above is waiting to retry the run.
-	retry  atomic.Bool
-	writes atomic.Int32
+	retry     atomic.Bool
+	responded atomic.Bool
+	writes    atomic.Int32
 	// recorded and keyPassedOn say what became of the key of the request that the run serves.
 	recorded, keyPassedOn atomic.Bool
+	calledDependency      atomic.Bool
 	// Stall is begun only in the Run of a server's request. It lives here to save an allocation.
 	Stall stall.Request
 
@@ -82,29 +89,23 @@ func (r *Run) End() {
 	r.retry.Store(false)
 }
 
-// Responded says that a stream's handler has sent a message. The stream is then past being retried
-// from above, and the calls that failed before did not keep it from making progress. Their hints stand.
+// Responded says that a stream's handler has sent a message, or that a Keep has made progress. The run is
+// then no longer a retry, and the calls that failed before did not hold it up. Their hints stand.
 func (r *Run) Responded() {
 	r.retry.Store(false)
+	r.responded.Store(true)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.pushback = wire.Pushback{}
 }
 
+// HasResponded reports whether Responded was called.
+func (r *Run) HasResponded() bool { return r.responded.Load() }
+
 // BeneathRetry reports whether a layer above is retrying.
 func (r *Run) BeneathRetry() bool {
 	for ; r != nil; r = r.parent {
 		if r.retry.Load() {
-			return true
-		}
-	}
-	return false
-}
-
-// LetThrough reports whether the Run is part of an attempt that gate has let go and is waiting for.
-func (r *Run) LetThrough(gate *pause.Gate) bool {
-	for ; r != nil; r = r.parent {
-		if r.terms.InAttempt || r.terms.Ticket.InFlightAt(gate) {
 			return true
 		}
 	}
@@ -139,19 +140,38 @@ func (r *Run) Request() *stall.Request {
 	return nil
 }
 
-// Keys returns the innermost Deriver, or nil.
-func (r *Run) Keys() *keys.Deriver {
-	for ; r != nil; r = r.parent {
-		if r.terms.Keys != nil {
-			return r.terms.Keys
-		}
+// InHandler reports whether a server has read the retry signals of the request that the Run is part of.
+func (r *Run) InHandler() bool {
+	for r != nil && !r.terms.Serves {
+		r = r.parent
 	}
-	return nil
+	return r != nil
 }
 
-// Owner returns the Run, r or one around it, that has d as its Deriver.
+// Keys returns the innermost Deriver, or nil.
+func (r *Run) Keys() *keys.Deriver {
+	switch r = r.deriving(); {
+	case r == nil:
+		return nil
+	case r.terms.Keeper != nil:
+		return r.terms.Keeper.Keys.Deriver()
+	default:
+		return r.terms.Keys
+	}
+}
+
+// deriving returns the innermost Run that derives keys, or nil.
+func (r *Run) deriving() *Run {
+	for r != nil && r.terms.Keys == nil && r.terms.Keeper == nil {
+		r = r.parent
+	}
+	return r
+}
+
+// Owner returns the Run, r or one around it, that has d as its Deriver. A Keep's Deriver changes as it
+// goes, so a Keep on the way is taken for the owner.
 func (r *Run) Owner(d *keys.Deriver) *Run {
-	for r != nil && r.terms.Keys != d {
+	for r != nil && r.terms.Keys != d && r.terms.Keeper == nil {
 		r = r.parent
 	}
 	return r
@@ -201,7 +221,7 @@ const (
 func (r *Run) CountWrite(hazard Hazard, n int32) {
 	for ; r != nil && hazard != RerunSafe; r = r.parent {
 		// For RepeatsOutsideDo, count only in the runs outside that Do. They are the ones with no Deriver.
-		if hazard == RepeatsAlways || r.Keys() == nil {
+		if hazard == RepeatsAlways || r.deriving() == nil {
 			r.writes.Add(n)
 		}
 	}

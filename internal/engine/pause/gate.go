@@ -56,10 +56,10 @@ type flight struct {
 	calls int
 	// generation goes up when the Gate stops waiting for them, so that their results are not counted later.
 	generation int
-	// lease is the longest of their timeouts, and end is when that has passed. end is zero until a waiting
-	// call has told the Gate the time.
+	// lease is the longest of their timeouts, and since is when the last of them went. since is zero until a
+	// waiting call has told the Gate the time.
 	lease time.Duration
-	end   time.Time
+	since time.Time
 }
 
 // An OnBack reports a dependency's return. It is kept with the outage, so that the return is told to the same

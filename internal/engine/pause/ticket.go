@@ -133,10 +133,13 @@ func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Answer {
 // keepTime sends a probe if one is due, and returns when to look again.
 func (g *Gate) keepTime(keeper *Ticket, now time.Time) time.Duration {
 	// A call that never reports, because it ignores its timeout or its driver has gone, must not hold the others.
-	if f := &g.flight; f.calls > 0 && !f.end.IsZero() && !now.Before(f.end) {
+	// Nor does a call with a short timeout wait longer than that for one with a long timeout.
+	f := &g.flight
+	end := func() time.Time { return f.since.Add(min(f.lease, keeper.terms.Timeout)).Add(leaseSlack) }
+	if f.calls > 0 && !f.since.IsZero() && !now.Before(end()) {
 		g.window, *f = 0, flight{generation: f.generation + 1}
 	}
-	if g.flight.calls == 0 {
+	if f.calls == 0 {
 		// The newest call has the most time left. The oldest may be about to run out of it, and so would the next.
 		probe := keeper
 		if !keeper.terms.Polls {
@@ -148,10 +151,10 @@ func (g *Gate) keepTime(keeper *Ticket, now time.Time) time.Duration {
 		g.admit(probe)
 		g.lastProbe = now
 	}
-	if g.flight.end.IsZero() {
-		g.flight.end = now.Add(g.flight.lease).Add(leaseSlack)
+	if f.since.IsZero() {
+		f.since = now
 	}
-	return g.flight.end.Sub(now)
+	return end().Sub(now)
 }
 
 // next returns the ticket at one end of the lowest rank's queue. Some call must be waiting.
@@ -169,7 +172,7 @@ func (g *Gate) admit(t *Ticket) {
 	if f.calls == 0 {
 		f.lease = 0
 	}
-	f.calls, f.lease, f.end = f.calls+1, max(f.lease, t.terms.Timeout), time.Time{}
+	f.calls, f.lease, f.since = f.calls+1, max(f.lease, t.terms.Timeout), time.Time{}
 	t.state, t.generation, t.wasAlone = inFlight, f.generation, g.alone == t
 	t.wake()
 }

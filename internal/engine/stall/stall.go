@@ -177,10 +177,11 @@ func (r *Request) callerLeft() bool {
 }
 
 func (r *Request) outlivedCaller(now time.Time) bool {
-	if !r.collectable.Load() {
-		return r.callerLeft()
-	}
 	deadline, ok := r.ctx.Deadline()
+	if !r.collectable.Load() {
+		// A caller that cancels with most of its time left, as a hedge's loser is, was not kept waiting.
+		return r.callerLeft() && (!ok || deadline.Sub(now) <= r.timeout/2)
+	}
 	return ok && now.Sub(deadline)/collectWithin > r.timeout
 }
 

@@ -116,7 +116,10 @@ func (s *Server) Client(t TB, opts ...grpc.DialOption) testsvc.TestServiceClient
 	return testsvc.NewTestServiceClient(s.Dial(t, opts...))
 }
 
-func (s *Server) dial(ctx context.Context, _ string) (net.Conn, error) {
+func (s *Server) dial(ctx context.Context, _ string) (net.Conn, error) { return s.DialConn(ctx) }
+
+// DialConn returns a bare connection to the Server, for a dialer that wraps it.
+func (s *Server) DialConn(ctx context.Context) (net.Conn, error) {
 	s.mu.Lock()
 	listener := s.listener
 	s.mu.Unlock()

@@ -1,0 +1,39 @@
+package interceptor
+
+import (
+	"context"
+
+	"google.golang.org/grpc/metadata"
+
+	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
+)
+
+// Context has the lifetime of the stream, and the values of the attempt, which grpc.PreparedMsg needs. It leaves
+// out what we added for that attempt: a call made on it is not a retry, and needs a key of its own.
+func (s *stream) Context() context.Context {
+	s.mu.Lock()
+	values := context.WithoutCancel(s.opened.streamCtx)
+	s.mu.Unlock()
+	if md, ok := metadata.FromOutgoingContext(values); ok {
+		delete(md, wire.Key)
+		delete(md, wire.PreviousAttempts)
+		delete(md, wire.Upstream)
+		values = metadata.NewOutgoingContext(values, md)
+	}
+	return streamContext{s.ctx, values}
+}
+
+type streamContext struct {
+	context.Context
+	values context.Context
+}
+
+func (c streamContext) Value(key any) any {
+	if key != (attemptKey{}) && key != (replica.RouteKey{}) {
+		if v := c.values.Value(key); v != nil {
+			return v
+		}
+	}
+	return c.Context.Value(key)
+}

@@ -1,0 +1,57 @@
+package keys
+
+import "sync"
+
+// A Stretch gives keys to one run of a Keep. Unlike a Do, a Keep carries on where it stopped. So only the
+// writes since its last progress keep their keys in a rerun, and an equal write after that gets a new one.
+// It is safe for concurrent use.
+type Stretch struct {
+	outer *Deriver
+
+	mu sync.Mutex
+	// Both are nil until a key is needed, since most progress comes with no write.
+	loop *Loop
+	run  *Deriver
+}
+
+// Rerun returns the Stretch for the run after s, or for the first run if s is nil. outer belongs to the run
+// around the Keep, and may be nil.
+func (s *Stretch) Rerun(outer *Deriver) *Stretch {
+	if s == nil {
+		return &Stretch{outer: outer}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return &Stretch{outer: outer, loop: s.loop}
+}
+
+// Deriver returns the source of keys for a call that begins now.
+func (s *Stretch) Deriver() *Deriver {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.loop == nil {
+		s.loop = Within(s.outer)
+	}
+	if s.run == nil {
+		s.run = s.loop.NewRun()
+	}
+	return s.run
+}
+
+// Progress forgets the keys so far. But if an earlier run made a write and this one has made none, they stay:
+// a greeting or a heartbeat has come first, and the write is still to be made again.
+func (s *Stretch) Progress() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.loop != nil && (!s.loop.wrote.Load() || s.run != nil && s.run.wrote.Load()) {
+		s.loop, s.run = nil, nil
+	}
+}
+
+// noteWrite tells d, and the runs that it borrows from, of a key for anything but a stream's opening.
+func (d *Deriver) noteWrite() {
+	for ; d != nil && d.loop != nil; d = d.loop.outer {
+		d.wrote.Store(true)
+		d.loop.wrote.Store(true)
+	}
+}

@@ -1,0 +1,57 @@
+package layer
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
+)
+
+// A Keeper is what the Run of a Keep's function has beyond that of a Do's.
+type Keeper struct {
+	// IdleTimeout is for the streams inside whose own budget has none.
+	IdleTimeout time.Duration
+	Keys        *keys.Stretch
+	// OnAnswer is called, on any goroutine, when a stream inside has shown that its server is there.
+	OnAnswer func()
+
+	quiet atomic.Bool
+	// settled counts those of the Run's writes whose calls have ended.
+	settled atomic.Int32
+}
+
+// Keeper returns that of the innermost Keep that is still running, or nil.
+func (r *Run) Keeper() *Keeper {
+	for ; r != nil; r = r.parent {
+		if r.terms.Keeper != nil && !r.ended.Load() {
+			return r.terms.Keeper
+		}
+	}
+	return nil
+}
+
+// NoteQuiet says that a stream was healthy and quiet when it broke.
+func (k *Keeper) NoteQuiet() { k.quiet.Store(true) }
+
+// WasQuiet reports whether NoteQuiet was called.
+func (k *Keeper) WasQuiet() bool { return k.quiet.Load() }
+
+// SettleWrite says that a write which CountWrite has counted is over, so that progress can leave it behind.
+func (r *Run) SettleWrite(hazard Hazard) {
+	for ; r != nil && hazard == RepeatsAlways; r = r.parent {
+		if k := r.terms.Keeper; k != nil {
+			k.settled.Add(1)
+		}
+	}
+}
+
+// Progress says that a rerun of this Run, which must have a Keeper, would start after all that has ended in it.
+func (r *Run) Progress() {
+	if r.ended.Load() {
+		return
+	}
+	r.Responded()
+	k := r.terms.Keeper
+	r.writes.Add(-k.settled.Swap(0))
+	k.Keys.Progress()
+}

@@ -1,0 +1,107 @@
+package policy
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
+)
+
+// Keep is [Retrier.Do] for work that may last for weeks, such as a watch. It runs fn again whenever fn fails
+// retryably, and returns nil when fn does. fn owns its stream and its cursor, and carries on where it stopped.
+// It runs on the caller's goroutine with no timeout. Its context ends when it returns, which frees its streams.
+//
+// fn calls progress each time that it has dealt with a message and moved its cursor. That gives the work all
+// its attempts and its Total again, so those bound only a stretch with no progress. A run also renews them if
+// its stream had been open and quiet for a second when it broke. progress is cheap, safe for concurrent use,
+// and does nothing once its run has ended.
+//
+// Keep is one layer with the calls that fn makes. They get one attempt each in a rerun, until it has made progress.
+// A rerun gives the writes since the last progress the same idempotency keys, and does not happen if it would
+// repeat one of them. So declare the watched method Idempotent.
+//
+// Each run takes the budget that is in force when it fails, so an Update reaches work that is under way.
+func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progress func()) error) error {
+	var stretch *keys.Stretch
+	return r.loop(ctx, kept, func(c *Call, step Step) Failure {
+		stretch = stretch.Rerun(c.run.Keys())
+		return c.keepOnce(step, fn, stretch)
+	})
+}
+
+// A keptRun is one run of Keep's function. Other goroutines may report on it while it lasts.
+type keptRun struct {
+	call       *Call
+	step       Step
+	run        *layer.Run
+	progressed atomic.Bool
+
+	// mu guards the call until the run has ended.
+	mu    sync.Mutex
+	ended bool
+}
+
+func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, stretch *keys.Stretch) Failure {
+	ctx, cancel := context.WithCancel(c.ctx)
+	defer cancel()
+	k, began := &keptRun{call: c, step: step}, time.Now()
+	keeper := &layer.Keeper{IdleTimeout: c.budget.IdleTimeout, Keys: stretch, OnAnswer: k.establish}
+	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1, Keeper: keeper})
+	defer k.end()
+	if c.Awaited() {
+		// A function that uses no stream of ours has no other way to show that it is well. The extra time lets
+		// a call inside it time out first.
+		defer time.AfterFunc(clock.Add(c.limits.timeout, pollEvery), func() {
+			defer fault.Contain(ctx, c.retrier.Logger)
+			k.establish()
+		}).Stop()
+	}
+
+	err := fn(k.run, k.progress)
+	if k.end(); err == nil {
+		return Failure{}
+	}
+	c.adopt(Request{})
+	now := time.Now()
+	f := Failure{Err: err, Unrepeatable: k.run.Unrepeatable(), Resume: func() (bool, bool) { return k.progressed.Load(), true }}
+	f.beneath, _ = k.run.Pushback(now)
+	if keeper.WasQuiet() || fault.IsSilence(err) {
+		f.Idle = now.Sub(began)
+	}
+	if e, ok := errors.AsType[*Error](err); ok && !k.progressed.Load() {
+		f.timedOut = e.timedOut
+		f.NeverSent = e.neverSent && !match.Repeats(c.budget.Safety, false)
+		// A call that never reached its server has added no load, so its giving up is no reason to stop.
+		f.ignoresBeneath = f.NeverSent
+	}
+	return f
+}
+
+func (k *keptRun) progress() {
+	if !k.progressed.Swap(true) {
+		k.establish()
+	}
+	k.run.Progress()
+}
+
+func (k *keptRun) establish() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !k.ended {
+		k.call.Established(k.step, time.Now())
+	}
+}
+
+func (k *keptRun) end() {
+	k.run.End()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.ended = true
+}
