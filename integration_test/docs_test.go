@@ -25,14 +25,19 @@ func matches(pattern, text string) (found []string) {
 	return found
 }
 
-func TestTheREADMEsCodeIsCompiled(t *testing.T) {
+func TestTheDocsCodeIsCompiled(t *testing.T) {
 	words := func(code string) string {
 		return strings.Join(strings.Fields(code), " ")
 	}
-	blocks := matches("(?s)```go\n(.*?)```", read(t, "README.md"))
-	require.NotEmpty(t, blocks)
-	for _, block := range blocks {
-		assert.Contains(t, words(read(t, "interceptor/example_test.go")), words(block))
+	for page, source := range map[string]string{
+		"README.md":       read(t, "interceptor/example_test.go"),
+		"docs/watches.md": read(t, "examples/resume/main.go") + read(t, "examples/keep/recipes.go"),
+	} {
+		blocks := matches("(?s)```go\n(.*?)```", read(t, page))
+		require.NotEmpty(t, blocks)
+		for _, block := range blocks {
+			assert.Contains(t, words(source), words(block), page)
+		}
 	}
 }
 
