@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"runtime"
 	"strconv"
 	"sync"
@@ -416,9 +417,11 @@ func letGo(t *testing.T, n int, paused func()) (peak int64) {
 	return peak
 }
 
+var pausedCalls = flag.Int("paused", 5000, "how many calls pause and are let go")
+
 func TestPausedCallsAreLetGoGradually(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const calls = 5000
+		calls := *pausedCalls
 		before := runtime.NumGoroutine()
 		assert.EqualValues(t, 1000, letGo(t, calls, func() {
 			assert.LessOrEqual(t, runtime.NumGoroutine(), before+calls+10, "a pause starts no goroutine")

@@ -2,10 +2,12 @@ package interceptor
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
@@ -100,6 +102,21 @@ func (a *attempt) onFinish(err error) {
 // server sends two replies. But in those cases grpc-go does not call our OnFinish either.
 func (a *attempt) neverSent() bool {
 	return a.finishes.Load() >= max(a.sends.Load(), 1) && !a.got.opened()
+}
+
+// turnedAwayTexts are grpc-go's words for a stream that HTTP/2 promises the server has not processed.
+var turnedAwayTexts = []string{"the connection is draining", "stream terminated by RST_STREAM with error code: REFUSED_STREAM"}
+
+// turnedAway reports whether a stream that opened and failed with err is as good as never sent. A server that
+// only relays those words sends them in trailers, so with none they are our own transport's.
+func (a *attempt) turnedAway(got *answer, err error) bool {
+	inWords := func(err error) bool { return slices.Contains(turnedAwayTexts, status.Convert(err).Message()) }
+	if err == nil || got.header != nil || len(got.trailer) > 0 || !inWords(err) {
+		return false
+	}
+	// An inner interceptor may have sent the stream before. With no guard to count that, the first finish tells.
+	only := a.unguarded.Load()
+	return a.sends.Load() == 1 || a.sends.Load() == 0 && only != nil && only.finish == 1 && inWords(only.err)
 }
 
 // interrupt cancels the attempt, and makes err its result.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,7 +11,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
@@ -208,7 +206,7 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 		end.err = nil
 	}
 	result := s.call.result(&a.attempt, ending{err: end.err, got: got})
-	result.NeverSent = a.sends.Load() <= 1 && turnedAway(got, result.Err)
+	result.NeverSent = a.turnedAway(got, result.Err)
 	result.Committed, result.Idle = end.commit, a.clock.idle(now)
 	if end.canResume {
 		result.Resume = s.prepareResume
@@ -225,15 +223,6 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 		result.Committed = cmp.Or(result.Committed, policy.ReasonCommitted)
 	}
 	return s.drive(s.state.Report(a.step, &a.route, result, now), now, got)
-}
-
-// turnedAwayTexts are grpc-go's words for a stream that HTTP/2 promises the server has not processed.
-var turnedAwayTexts = []string{"the connection is draining", "stream terminated by RST_STREAM with error code: REFUSED_STREAM"}
-
-// turnedAway stands in for the transparent retry that open turns off. A server that only relays these words
-// sends them in trailers, so with none they are our own transport's.
-func turnedAway(got *answer, err error) bool {
-	return err != nil && got.header == nil && len(got.trailer) == 0 && slices.Contains(turnedAwayTexts, status.Convert(err).Message())
 }
 
 // answer asks the stream, not the option targets: after a cancel grpc-go may be writing those still.

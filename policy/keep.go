@@ -9,7 +9,6 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 )
@@ -29,10 +28,10 @@ import (
 //
 // Each run takes the budget that is in force when it fails, so an Update reaches work that is under way.
 func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progress func()) error) error {
-	var stretch *keys.Stretch
+	var keeper *layer.Keeper
 	return r.loop(ctx, kept, func(c *Call, step Step) Failure {
-		stretch = stretch.Rerun(c.run.Keys())
-		return c.keepOnce(step, fn, stretch)
+		keeper = keeper.Rerun(c.run)
+		return c.keepOnce(step, fn, keeper)
 	})
 }
 
@@ -48,11 +47,11 @@ type keptRun struct {
 	ended bool
 }
 
-func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, stretch *keys.Stretch) Failure {
+func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keeper *layer.Keeper) Failure {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	k, began := &keptRun{call: c, step: step}, time.Now()
-	keeper := &layer.Keeper{IdleTimeout: c.budget.IdleTimeout, Keys: stretch, OnAnswer: k.establish}
+	keeper.IdleTimeout, keeper.OnAnswer = c.budget.IdleTimeout, k.establish
 	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1, Keeper: keeper})
 	defer k.end()
 	if c.Awaited() {

@@ -42,7 +42,7 @@ func (c target) check(t *testing.T, stack scenario.Stack) scenario.ClusterResult
 func TestTargetsUnderRoundRobin(t *testing.T) {
 	for _, c := range []target{
 		{scenario.OneFails, 0.95, anyLoad},
-		{scenario.OneHangs, 0.88, anyLoad},
+		{scenario.OneHangs, 0.95, anyLoad}, // If the hung replica's stop held for the others too, this would be 0.89.
 		{scenario.AllDownOnMany, 0, 1.15},
 	} {
 		bubble(t, c.Name, func(t *testing.T) { c.check(t, stackOf(t, web(), rig.RoundRobin)) })

@@ -27,6 +27,21 @@ func (c *Call) Steer(route *replica.Route, step policy.Step, now time.Time) {
 		d.Probing = replica.Reluctant
 	}
 	route.Directions, c.lastRoute = d, route
+	if c.stream {
+		c.steerWithinKeep(route)
+	}
+}
+
+// steerWithinKeep has a rerun's stream avoid the replicas that the earlier runs tried, as a resume would.
+func (c *Call) steerWithinKeep(route *replica.Route) {
+	k := c.Keeper()
+	if k == nil {
+		return
+	}
+	if k.Earlier != nil && k.Earlier.Method == c.method && route.Tried == nil {
+		route.Tried, route.Probing = k.Earlier.TriedSoFar(), replica.Never
+	}
+	k.Latest.Store(route)
 }
 
 // canMoveOn reports whether the call would be retried on another replica if its first attempt hung for

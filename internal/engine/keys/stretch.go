@@ -14,15 +14,14 @@ type Stretch struct {
 	run  *Deriver
 }
 
-// Rerun returns the Stretch for the run after s, or for the first run if s is nil. outer belongs to the run
-// around the Keep, and may be nil.
-func (s *Stretch) Rerun(outer *Deriver) *Stretch {
-	if s == nil {
-		return &Stretch{outer: outer}
-	}
+// NewStretch returns the Stretch of a Keep's first run. outer belongs to the run around the Keep, and may be nil.
+func NewStretch(outer *Deriver) *Stretch { return &Stretch{outer: outer} }
+
+// Rerun returns the Stretch for the run after that of s.
+func (s *Stretch) Rerun() *Stretch {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &Stretch{outer: outer, loop: s.loop}
+	return &Stretch{outer: s.outer, loop: s.loop}
 }
 
 // Deriver returns the source of keys for a call that begins now.

@@ -1,10 +1,12 @@
 package layer
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/replica"
 )
 
 // A Keeper is what the Run of a Keep's function has beyond that of a Do's.
@@ -15,9 +17,22 @@ type Keeper struct {
 	// OnAnswer is called, on any goroutine, when a stream inside has shown that its server is there.
 	OnAnswer func()
 
+	// Earlier is the route of the last stream of the runs before, or nil. Latest is that of this run's last.
+	Earlier *replica.Route
+	Latest  atomic.Pointer[replica.Route]
+
 	quiet atomic.Bool
 	// settled counts those of the Run's writes whose calls have ended.
 	settled atomic.Int32
+}
+
+// Rerun returns the Keeper for the run after that of k, or for the first run if k is nil. outer is the Run
+// around the Keep.
+func (k *Keeper) Rerun(outer *Run) *Keeper {
+	if k == nil {
+		return &Keeper{Keys: keys.NewStretch(outer.Keys())}
+	}
+	return &Keeper{Keys: k.Keys.Rerun(), Earlier: cmp.Or(k.Latest.Load(), k.Earlier)}
 }
 
 // Keeper returns that of the innermost Keep that is still running, or nil.
