@@ -31,7 +31,7 @@ func TestTheDocsCodeIsCompiled(t *testing.T) {
 	}
 	for page, source := range map[string]string{
 		"README.md":       read(t, "interceptor/example_test.go"),
-		"docs/watches.md": read(t, "examples/resume/main.go") + read(t, "examples/keep/recipes.go"),
+		"docs/watches.md": read(t, "examples/resume/main.go") + read(t, "examples/keep/main.go") + read(t, "examples/keep/recipes.go"),
 	} {
 		blocks := matches("(?s)```go\n(.*?)```", read(t, page))
 		require.NotEmpty(t, blocks)

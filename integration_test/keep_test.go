@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -133,6 +135,15 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 		f.Script(rig.Watch, unavailable, unavailable)
 		assert.NoError(t, whole(follow(t, f, 3)))
 	})
+	bubble(t, "nor do quiet streams that end cleanly", func(t *testing.T) {
+		f := start(t, web(longLived))
+		f.Always(rig.Watch, retrytest.Pass().After(2*time.Second))
+		n, _ := keep(within(t, time.Minute), t, web(), func(ctx context.Context, _ func()) error {
+			_, err := watch(ctx, f, 0)
+			return cmp.Or(err, policy.Temporary(io.EOF))
+		})
+		assert.Greater(t, n, 20)
+	})
 	bubble(t, "the server's stop does", func(t *testing.T) {
 		f := setup{server: signals(t)}.start(t, web())
 		f.service.OnWatch = func(req *testsvc.WatchRequest, s watchServer) error {
@@ -162,6 +173,36 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 	})
 }
 
+func TestKeepWithAFunctionThatFailsOnAMessage(t *testing.T) {
+	// run reads one message, which comes after the given silences, and fails on it for the first few times.
+	run := func(t *testing.T, handling time.Duration, failures int, silences ...time.Duration) (int, error) {
+		f := start(t, web(longLived))
+		for _, d := range silences {
+			f.Script(rig.Watch, retrytest.Pass().After(d))
+		}
+		return keep(within(t, 24*time.Hour), t, web(), func(ctx context.Context, _ func()) error {
+			stream, err := f.Watch(ctx, &testsvc.WatchRequest{Until: 1})
+			require.NoError(t, err)
+			_, err = stream.Recv()
+			time.Sleep(handling)
+			if failures--; failures >= 0 {
+				return errDown
+			}
+			return err
+		})
+	}
+	bubble(t, "ends, however slowly it fails", func(t *testing.T) {
+		n, err := run(t, time.Minute, 1000)
+		assert.Equal(t, 1, n)
+		gaveUp(t, err, policy.Escalate, policy.ReasonTimeUsed)
+	})
+	bubble(t, "has all its attempts after a quiet hour", func(t *testing.T) {
+		n, err := run(t, 0, 3, time.Hour)
+		assert.Equal(t, 4, n)
+		assert.NoError(t, err)
+	})
+}
+
 func TestKeepAndWrites(t *testing.T) {
 	// do returns a run that takes the steps, each a write or a progress, and then fails.
 	do := func(f *fixture, steps string) keptFunc {
@@ -181,7 +222,7 @@ func TestKeepAndWrites(t *testing.T) {
 		keys          int
 	}{
 		"a write since the last progress keeps its key":      {"wpw", "w", 2},
-		"also if a greeting comes before it in the rerun":    {"wpw", "pwp", 2},
+		"unless the rerun has made progress without it":      {"wpw", "pwp", 3},
 		"an equal write after progress has a key of its own": {"wp", "wpw", 3},
 	} {
 		bubble(t, name, func(t *testing.T) {
@@ -192,6 +233,17 @@ func TestKeepAndWrites(t *testing.T) {
 			assert.Equal(t, c.keys, distinct(keysOf(f.Arrivals(rig.Charge))))
 		})
 	}
+	bubble(t, "a write that cannot connect does not end it, also after progress", func(t *testing.T) {
+		f := setup{dial: []grpc.DialOption{quickRedial}}.start(t, web())
+		f.server.Stop()
+		time.AfterFunc(time.Minute, f.server.Start)
+		write := func(ctx context.Context, _ func()) error { return charge(ctx, f) }
+		_, err := keep(t.Context(), t, policy.ScheduledJob(), func(ctx context.Context, progress func()) error {
+			progress()
+			return write(ctx, progress)
+		}, write)
+		assert.NoError(t, err)
+	})
 	bubble(t, "an Unsafe write forbids a rerun until progress has left it behind", func(t *testing.T) {
 		f := start(t, web(safety(policy.Unsafe)))
 		n, err := keep(t.Context(), t, web(), do(f, "wp"), do(f, "wwp"), do(f, "wpw"))

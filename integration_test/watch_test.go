@@ -35,6 +35,7 @@ type watcher struct {
 	testsvc.TestServiceClient
 	retrier  *policy.Retrier
 	server   *rig.Server
+	conn     *grpc.ClientConn
 	arrivals atomic.Int64
 }
 
@@ -47,7 +48,8 @@ func startWatcher(t *testing.T, b policy.Budget, serve func(*testsvc.WatchReques
 		w.arrivals.Add(1)
 		return serve(req, s)
 	}}, signals(t)...)
-	w.TestServiceClient = w.server.Client(t, newClient(t, w.retrier).DialOptions(quickRedial)...)
+	w.conn = w.server.Dial(t, newClient(t, w.retrier).DialOptions(quickRedial)...)
+	w.TestServiceClient = testsvc.NewTestServiceClient(w.conn)
 	return w
 }
 
@@ -208,6 +210,21 @@ func TestWatches(t *testing.T) {
 			assert.Error(t, err)
 			assert.Equal(t, upTo(4), got)
 			assert.Equal(t, 100*time.Second, time.Since(began))
+		})
+		bubble(t, "under "+way+" all go on after two silences", func(t *testing.T) {
+			w := startWatcher(t, web(longLived, idleTimeout), ticking(70*time.Second))
+			w.followAll(t, way, 200, 1)
+		})
+		bubble(t, "under "+way+" end soon after their connection is closed in an outage", func(t *testing.T) {
+			w := startWatcher(t, quietJob(), ticking(time.Hour))
+			time.AfterFunc(10*time.Second, w.server.Stop)
+			time.AfterFunc(time.Minute, func() { assert.NoError(t, w.conn.Close()) })
+			began := time.Now()
+			inParallel(100, func(int) {
+				_, err := follow(t.Context(), w, 1)
+				assert.Equal(t, codes.Canceled, status.Code(err))
+			})
+			assert.LessOrEqual(t, time.Since(began), 62*time.Second)
 		})
 		bubble(t, "under "+way+" end if there is nothing but silence", func(t *testing.T) {
 			w := startWatcher(t, web(longLived, idleTimeout), onWatch(func(s watchServer) error {

@@ -177,7 +177,7 @@ func (s *stream) end(a *streamAttempt, err error) {
 	s.current, s.peeked = nil, nil
 	a.clock.run(false)
 	a.silence.run(false)
-	end := attemptEnd{err, s.commit, !s.timed() && a.silence.read() >= clock.Steady, s.resume != nil}
+	end := attemptEnd{err, s.commit, !fault.IsSilence(a.realError(err)) && s.noteIfQuiet(a), s.resume != nil}
 	s.changed.Broadcast()
 	s.mu.Unlock()
 
@@ -193,9 +193,10 @@ func (s *stream) end(a *streamAttempt, err error) {
 type attemptEnd struct {
 	err    error
 	commit policy.Reason
-	// quiet says that the caller had been waiting for a while, on a stream that may stay quiet.
-	quiet     bool
-	canResume bool
+	// leftToKeep is set for a stream inside a Keep that was healthy and quiet. Keep renews its attempts for that,
+	// where the stream itself would run out of them in the end.
+	leftToKeep bool
+	canResume  bool
 }
 
 // report tells the state machine how attempt a ended, and takes the steps that follow.
@@ -212,14 +213,8 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 		result.Resume = s.prepareResume
 	}
 
-	keeper := s.state.Keeper()
-	// Keep renews its attempts for a stream that was well. The stream itself would run out of them in the end.
-	leftToKeep := keeper != nil && end.quiet && result.Err != nil && !fault.IsSilence(result.Err) && s.desc.ServerStreams
-	if leftToKeep {
-		keeper.NoteQuiet()
-	}
 	// A watch that the server has accepted would miss the events between this attempt and the next.
-	if leftToKeep || s.desc.ServerStreams && s.state.Budget().LongLived && got.header != nil {
+	if end.leftToKeep || s.desc.ServerStreams && s.state.Budget().LongLived && got.header != nil {
 		result.Committed = cmp.Or(result.Committed, policy.ReasonCommitted)
 	}
 	return s.drive(s.state.Report(a.step, &a.route, result, now), now, got)

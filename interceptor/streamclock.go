@@ -105,6 +105,19 @@ func (s *stream) watchForSilence(a *streamAttempt) {
 // The caller holds mu.
 func (s *stream) timed() bool { return s.commit == "" && s.closed && !s.state.Budget().LongLived }
 
+// noteIfQuiet tells the Keep around the stream, if there is one, that the caller has waited for a while on a
+// stream that may stay quiet. It reports whether it did. The caller holds mu.
+func (s *stream) noteIfQuiet(a *streamAttempt) bool {
+	if a.silence.read() < clock.Steady || s.timed() || !s.desc.ServerStreams {
+		return false
+	}
+	keeper := s.state.Keeper()
+	if keeper != nil {
+		keeper.Quiet.Store(true)
+	}
+	return keeper != nil
+}
+
 // updateClock runs the stopwatches just while the caller waits. The caller holds mu.
 func (s *stream) updateClock() {
 	if a := s.current; a != nil {

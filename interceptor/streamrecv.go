@@ -99,8 +99,9 @@ func (s *stream) respond(a *streamAttempt) bool {
 	if s.current != a || a.interruption.Load() != nil {
 		return false
 	}
-	s.commitFor(policy.ReasonCommitted)
+	s.noteIfQuiet(a)
 	a.silence.setBack(0)
+	s.commitFor(policy.ReasonCommitted)
 	if !a.responded.Load() {
 		a.responded.Store(true)
 		a.step.Peer = a.peer().Addr

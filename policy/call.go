@@ -208,7 +208,8 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	h, at, pushback := &c.history, now.Sub(c.start), f.allPushback()
 	// Only the clock can tell a timeout. At a deadline grpc-go may give any code, and may return before
 	// the context is done.
-	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || fault.IsSilence(f.Err)
+	silent := fault.IsSilence(f.Err)
+	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || silent
 	switch retryable := c.retrier.retryable(c.budget, f, outOfTime); {
 	case retryable && (outOfTime || f.timedOut):
 		h.kind = timedOut
@@ -219,10 +220,10 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	default:
 		h.kind = notRetryable
 	}
-	if h.err = f.Err; outOfTime {
-		c.countTimeout(a, f, now)
-	} else {
+	if h.err = f.Err; !outOfTime {
 		h.lastAnswer = f.Err
+	} else if !silent {
+		c.countTimeout(a, f, now)
 	}
 	c.noteFailure(a, f, now)
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
@@ -231,7 +232,8 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	switch {
 	case f.NeverSent && a.price.refundable():
 		h.nextPrice = tokenCarriedOver
-	case f.NeverSent:
+	// The IdleTimeout itself keeps the retries after a long silence few.
+	case f.NeverSent, silent && at-a.start >= clock.Steady:
 		h.nextPrice = free
 	case outOfTime, !pushback.Hinted && (f.Overloaded || overloaded(f.Err)):
 		h.nextPrice = tokenForfeited

@@ -53,9 +53,9 @@ type Failure struct {
 
 	// beneath is the pushback from the calls that a run of Do made in this process.
 	beneath wire.Pushback
-	// These are for a run of Keep. ignoresBeneath drops that pushback, and timedOut says that the run failed
-	// because a call inside it ran out of time.
-	ignoresBeneath, timedOut bool
+	// These are for a run of Keep. ignoresBeneath drops that pushback. timedOut says that the run failed
+	// because a call inside it ran out of time, and busy that it had messages, so its length is no sign of health.
+	ignoresBeneath, timedOut, busy bool
 }
 
 // Pushback is what a server says about retrying. The zero value says nothing.

@@ -19,12 +19,13 @@ import (
 //
 // fn calls progress each time that it has dealt with a message and moved its cursor. That gives the work all
 // its attempts and its Total again, so those bound only a stretch with no progress. A run also renews them if
-// its stream had been open and quiet for a second when it broke. progress is cheap, safe for concurrent use,
+// it has waited a second for a stream that may stay quiet. progress is cheap, safe for concurrent use,
 // and does nothing once its run has ended.
 //
 // Keep is one layer with the calls that fn makes. They get one attempt each in a rerun, until it has made progress.
 // A rerun gives the writes since the last progress the same idempotency keys, and does not happen if it would
-// repeat one of them. So declare the watched method Idempotent.
+// repeat one of them. So declare the watched method Idempotent, and do not call progress for a mere greeting:
+// a write that the rerun has yet to make again would get a new key.
 //
 // Each run takes the budget that is in force when it fails, so an Update reaches work that is under way.
 func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progress func()) error) error {
@@ -71,14 +72,16 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	now := time.Now()
 	f := Failure{Err: err, Unrepeatable: k.run.Unrepeatable(), Resume: func() (bool, bool) { return k.progressed.Load(), true }}
 	f.beneath, _ = k.run.Pushback(now)
-	if keeper.WasQuiet() || fault.IsSilence(err) {
+	if keeper.Quiet.Load() || fault.IsSilence(err) {
 		f.Idle = now.Sub(began)
 	}
-	if e, ok := errors.AsType[*Error](err); ok && !k.progressed.Load() {
-		f.timedOut = e.timedOut
-		f.NeverSent = e.neverSent && !match.Repeats(c.budget.Safety, false)
+	f.busy = keeper.Delivered.Load()
+	if e, ok := errors.AsType[*Error](err); ok {
 		// A call that never reached its server has added no load, so its giving up is no reason to stop.
-		f.ignoresBeneath = f.NeverSent
+		f.ignoresBeneath = e.neverSent
+		if !k.progressed.Load() && f.Idle == 0 {
+			f.timedOut, f.NeverSent = e.timedOut, e.neverSent && !match.Repeats(c.budget.Safety, false)
+		}
 	}
 	return f
 }

@@ -7,6 +7,9 @@ import (
 	"log/slog"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
 )
 
@@ -27,6 +30,9 @@ func (c *Call) tellGateOfFailure(a attempt, f *Failure, now time.Time) {
 		c.countTowardsOutage(a, f.Err, now)
 	case !f.NeverSent && !f.Unanswered:
 		c.tellGateOfAnswer(now)
+	case status.Code(f.Err) == codes.Canceled:
+		// The connection is closed. Each waiting Do must run to find that out, and none would reach the server.
+		c.ticket().Withdraw()
 	}
 	c.leaveGate()
 }

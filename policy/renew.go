@@ -70,7 +70,7 @@ func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration)
 	}
 	f.Committed = ""
 	lived := at - a.start
-	quiet := c.history.kind != timedOut && !f.NeverSent && (lived >= c.limits.total || f.Idle >= clock.Steady)
+	quiet := c.history.kind != timedOut && !f.NeverSent && (lived >= c.limits.total && !f.busy || f.Idle >= clock.Steady)
 	switch {
 	case c.limits.attempts == 1:
 		return noRelief

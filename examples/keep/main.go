@@ -37,8 +37,14 @@ func run(ctx context.Context, out *log.Logger) error {
 	defer server.Stop()
 
 	budget := policy.WebRequest()
-	budget.DefaultSafety, budget.LongLived, budget.IdleTimeout = policy.Idempotent, true, 30*time.Second
-	retrier, err := policy.NewRetrier(budget, policy.WithLogger(slog.New(slog.DiscardHandler)))
+	feed := budget
+	feed.Method, feed.Safety = testsvc.TestService_Chat_FullMethodName, policy.Idempotent
+	feed.LongLived, feed.IdleTimeout = true, 30*time.Second
+	set, err := policy.NewSet(budget, feed)
+	if err != nil {
+		return err
+	}
+	retrier, err := policy.NewRetrier(set, policy.WithLogger(slog.New(slog.DiscardHandler)))
 	if err != nil {
 		return err
 	}

@@ -155,6 +155,9 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 	c.Established(sent)
 	c.machine.Responded(sent)
 	route.Responded()
+	if k := c.Keeper(); k != nil {
+		k.Delivered.Store(true)
+	}
 }
 
 // Established is [policy.Call.Established].

@@ -60,8 +60,6 @@ type Deriver struct {
 	// loop is set for a run of a Do.
 	loop       *Loop
 	overflowed atomic.Bool
-	// wrote is for a Stretch.
-	wrote atomic.Bool
 }
 
 // A Derived is a key and its place in the run. The zero value is no key.
@@ -108,9 +106,6 @@ func (d *Deriver) Derive(ctx context.Context, w Write) (Derived, error) {
 	text = appendField(text, w.Kind)
 	call := sha256.Sum256(appendField(text, w.Subject))
 
-	if w.Kind != ByStream {
-		d.noteWrite()
-	}
 	p, ok := d.take(write{call, w.Destination})
 	if !ok {
 		return Derived{}, nil

@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"slices"
 	"sync"
-	"sync/atomic"
 )
 
 // MaxWrites bounds what one run remembers of its writes, since a stream's handler may never end.
@@ -91,8 +90,6 @@ type Loop struct {
 	parent Parent
 	// outer is nil for a Do that has a parent key of its own, and so borrows nothing.
 	outer *Deriver
-	// wrote is for a Stretch.
-	wrote atomic.Bool
 
 	mu    sync.Mutex
 	loans map[slot]loan

@@ -37,20 +37,9 @@ func (s *Stretch) Deriver() *Deriver {
 	return s.run
 }
 
-// Progress forgets the keys so far. But if an earlier run made a write and this one has made none, they stay:
-// a greeting or a heartbeat has come first, and the write is still to be made again.
+// Progress forgets the keys so far.
 func (s *Stretch) Progress() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.loop != nil && (!s.loop.wrote.Load() || s.run != nil && s.run.wrote.Load()) {
-		s.loop, s.run = nil, nil
-	}
-}
-
-// noteWrite tells d, and the runs that it borrows from, of a key for anything but a stream's opening.
-func (d *Deriver) noteWrite() {
-	for ; d != nil && d.loop != nil; d = d.loop.outer {
-		d.wrote.Store(true)
-		d.loop.wrote.Store(true)
-	}
+	s.loop, s.run = nil, nil
 }

@@ -21,7 +21,9 @@ type Keeper struct {
 	Earlier *replica.Route
 	Latest  atomic.Pointer[replica.Route]
 
-	quiet atomic.Bool
+	// Delivered is set once a stream inside has given a response, and Quiet once one has been waited on for a
+	// while, and has not timed out.
+	Delivered, Quiet atomic.Bool
 	// settled counts those of the Run's writes whose calls have ended.
 	settled atomic.Int32
 }
@@ -44,12 +46,6 @@ func (r *Run) Keeper() *Keeper {
 	}
 	return nil
 }
-
-// NoteQuiet says that a stream was healthy and quiet when it broke.
-func (k *Keeper) NoteQuiet() { k.quiet.Store(true) }
-
-// WasQuiet reports whether NoteQuiet was called.
-func (k *Keeper) WasQuiet() bool { return k.quiet.Load() }
 
 // SettleWrite says that a write which CountWrite has counted is over, so that progress can leave it behind.
 func (r *Run) SettleWrite(hazard Hazard) {

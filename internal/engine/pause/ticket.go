@@ -214,6 +214,17 @@ func (t *Ticket) Leave() {
 	t.gate.advance()
 }
 
+// Withdraw is Leave for an attempt that put no load on the server, so the next probe need not wait.
+func (t *Ticket) Withdraw() {
+	if t == nil {
+		return
+	}
+	t.gate.mu.Lock()
+	t.gate.lastProbe = time.Time{}
+	t.gate.mu.Unlock()
+	t.Leave()
+}
+
 // InFlightAt reports whether g has let t go and awaits its result. It is false for nil.
 func (t *Ticket) InFlightAt(g *Gate) bool {
 	if t == nil || t.gate != g {
