@@ -18,7 +18,9 @@ type Call struct {
 	ctx     context.Context
 	// run is the handler or the Do that the call is made in, or nil.
 	run *layer.Run
-	// inner is the latest run of a Do's or a Keep's function, and otherwise nil.
+	// These two are for a Do or a Keep. inner is the latest run of its function, and hazard says which reruns
+	// around it would repeat its work.
+	hazard layer.Hazard
 	inner  *layer.Run
 	budget *Budget
 	method string

@@ -75,46 +75,57 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 			return err
 		}
 	}
-	var loop *keys.Loop
-	return r.loop(ctx, oneAtATime, func(c *Call, step Step) Failure {
-		if loop == nil {
-			loop = o.keys(c.run)
-		}
-		return c.runOnce(step, fn, loop)
-	})
-}
-
-// loop drives a call whose attempts are runs of a function. run returns a Failure with no Err for a success.
-func (r *Retrier) loop(ctx context.Context, m mode, run func(*Call, Step) Failure) error {
-	if err := ctx.Err(); err != nil {
-		if cause := causeOf(ctx); cause != nil {
-			return fmt.Errorf("%w: %w", err, cause)
-		}
+	var c Call
+	step, err := c.beginLoop(ctx, r, oneAtATime)
+	if err != nil {
 		return err
 	}
-	now := time.Now()
-	call := r.Begin(ctx, Request{Wakes: true}, now)
-	defer call.Release()
-	call.mode, call.history.longLived = m, m == kept
-	if match.Repeats(call.budget.Safety, false) {
-		call.run.CountWrite(layer.RepeatsAlways, 1)
-		defer call.run.SettleWrite(layer.RepeatsAlways)
+	defer c.endLoop()
+	for loop := o.keys(c.run); c.awaitRun(&step); {
+		step = c.reportRun(step, c.runOnce(step, fn, loop))
 	}
-	for step := call.Next(now); ; {
-		switch step.Action {
-		case Send:
-			if f := run(call, step); f.Err != nil {
-				step = call.Fail(step, f, time.Now())
-			} else {
-				step = call.Report(step, nil, time.Now())
-			}
-		case Wait:
-			clock.Sleep(cmp.Or(step.Wake, ctx), step.Delay)
-			step = call.Next(time.Now())
-		case Done:
-			return step.Err
+	return step.Err
+}
+
+// beginLoop begins a call whose attempts are runs of a function, and returns its first step. Unless it returns
+// an error, endLoop must follow.
+func (c *Call) beginLoop(ctx context.Context, r *Retrier, m mode) (Step, error) {
+	if err := ctx.Err(); err != nil {
+		if cause := causeOf(ctx); cause != nil {
+			err = fmt.Errorf("%w: %w", err, cause)
 		}
+		return Step{}, err
 	}
+	now := time.Now()
+	c.begin(ctx, r, Request{Wakes: true}, now)
+	c.mode, c.history.longLived = m, m == kept
+	if match.Repeats(c.budget.Safety, false) {
+		c.hazard = layer.RepeatsAlways
+		c.run.CountWrite(c.hazard, 1)
+	}
+	return c.Next(now), nil
+}
+
+func (c *Call) endLoop() {
+	c.Release()
+	c.run.SettleWrite(c.hazard)
+}
+
+// awaitRun sits out any waits, and reports whether the step that follows them is to run the function.
+func (c *Call) awaitRun(step *Step) bool {
+	for step.Action == Wait {
+		clock.Sleep(cmp.Or(step.Wake, c.ctx), step.Delay)
+		*step = c.Next(time.Now())
+	}
+	return step.Action == Send
+}
+
+// reportRun takes the result of a run. f has no Err if it succeeded.
+func (c *Call) reportRun(sent Step, f Failure) Step {
+	if f.Err == nil {
+		return c.Report(sent, nil, time.Now())
+	}
+	return c.Fail(sent, f, time.Now())
 }
 
 // beginRun begins a run of the call's function, on the terms that Do and Keep have in common.

@@ -29,11 +29,16 @@ import (
 //
 // Each run takes the budget that is in force when it fails, so an Update reaches work that is under way.
 func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progress func()) error) error {
-	var keeper *layer.Keeper
-	return r.loop(ctx, kept, func(c *Call, step Step) Failure {
-		keeper = keeper.Rerun(c.run)
-		return c.keepOnce(step, fn, keeper)
-	})
+	var c Call
+	step, err := c.beginLoop(ctx, r, kept)
+	if err != nil {
+		return err
+	}
+	defer c.endLoop()
+	for keeper := layer.NewKeeper(c.run); c.awaitRun(&step); keeper = keeper.Rerun() {
+		step = c.reportRun(step, c.keepOnce(step, fn, keeper))
+	}
+	return step.Err
 }
 
 // A keptRun is one run of Keep's function. Other goroutines may report on it while it lasts.

@@ -28,12 +28,11 @@ type Keeper struct {
 	settled atomic.Int32
 }
 
-// Rerun returns the Keeper for the run after that of k, or for the first run if k is nil. outer is the Run
-// around the Keep.
-func (k *Keeper) Rerun(outer *Run) *Keeper {
-	if k == nil {
-		return &Keeper{Keys: keys.NewStretch(outer.Keys())}
-	}
+// NewKeeper returns the Keeper for a first run. outer is the Run around the Keep, or nil.
+func NewKeeper(outer *Run) *Keeper { return &Keeper{Keys: keys.NewStretch(outer.Keys())} }
+
+// Rerun returns the Keeper for the run after that of k.
+func (k *Keeper) Rerun() *Keeper {
 	return &Keeper{Keys: k.Keys.Rerun(), Earlier: cmp.Or(k.Latest.Load(), k.Earlier)}
 }
 

@@ -21,6 +21,10 @@ type Terms struct {
 	// KeepsPushback stops the pushback of the calls made inside from reaching the Runs around this one.
 	// A Do sets it because it acts on that pushback itself, and an optional call because it does not matter.
 	KeepsPushback bool
+	// Serves says that the run is a server's handler, and that Retry comes from its request's headers.
+	Serves bool
+	// InAttempt is set for a call that an inner interceptor makes during an attempt on the same dependency.
+	InAttempt bool
 	// Reserve is how long before the context's deadline retries must end.
 	Reserve time.Duration
 	// Keys derives the keys of the calls made inside.
@@ -28,12 +32,8 @@ type Terms struct {
 	// Gate is that of a Do or a Keep, and Ticket is set if the run follows a pause there.
 	Gate   *pause.Gate
 	Ticket *pause.Ticket
-	// InAttempt is set for a call that an inner interceptor makes during an attempt on the same dependency.
-	InAttempt bool
 	// Keeper is set for a run of a Keep, in place of Keys.
 	Keeper *Keeper
-	// Serves says that the run is a server's handler, and that Retry comes from its request's headers.
-	Serves bool
 }
 
 // A Run is the context of one execution. A call that must only pass on a retry signal, or keep its pushback
@@ -50,7 +50,8 @@ type Run struct {
 	writes    atomic.Int32
 	// recorded and keyPassedOn say what became of the key of the request that the run serves.
 	recorded, keyPassedOn atomic.Bool
-	calledDependency      atomic.Bool
+	// calledDependency is explained at CalledDependency.
+	calledDependency atomic.Bool
 	// Stall is begun only in the Run of a server's request. It lives here to save an allocation.
 	Stall stall.Request
 

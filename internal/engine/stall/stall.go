@@ -93,7 +93,7 @@ func (d *Detector) Begin(ctx context.Context, r *Request, a Arrival, hasKey func
 		return true
 	}
 	r.detector, r.ctx, r.timeout, r.role = d, ctx, a.Timeout, roleOf(a)
-	if a.IsRetry && d.stalled(time.Now()) {
+	if a.IsRetry && d.stalled() {
 		r.onlyCollects = true
 		if mayCollect := d.keysInMessages.Load() || d.deduplicates.Load() && hasKey(); a.Stream || !mayCollect {
 			return false
@@ -111,8 +111,7 @@ func (r *Request) End(answered bool) {
 	if d == nil || r.role == bystander {
 		return
 	}
-	left := r.callerLeft()
-	if answered && !left {
+	if answered && r.ctx.Err() == nil {
 		d.reset()
 		return
 	}
@@ -147,17 +146,26 @@ func (d *Detector) reset() {
 	}
 }
 
-func (d *Detector) stalled(now time.Time) bool {
+func (d *Detector) stalled() bool {
+	// On a healthy server too few requests are in question for the clock and the lock to be needed.
+	if d.late.Load() == 0 && d.count(func(*Request) bool { return true }) < stalledAfter {
+		return false
+	}
+	now := time.Now()
 	d.mu.Lock()
 	d.forget(now)
 	d.mu.Unlock()
-	n := d.late.Load()
+	return d.late.Load()+d.count(func(r *Request) bool { return r.outlivedCaller(now) }) >= stalledAfter
+}
+
+// count returns how many of the running requests match.
+func (d *Detector) count(match func(*Request) bool) (n int32) {
 	for i := range d.running {
-		if r := d.running[i].Load(); r != nil && r.outlivedCaller(now) {
+		if r := d.running[i].Load(); r != nil && match(r) {
 			n++
 		}
 	}
-	return n >= stalledAfter
+	return n
 }
 
 // forget needs mu.
