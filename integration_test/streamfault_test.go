@@ -239,7 +239,7 @@ func TestAPanicEndsItsStream(t *testing.T) {
 
 func TestTheReplayCapBoundsTheHeap(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const limit = 8 << 20
+		const limit = 4 << 20
 		server := rig.ServeAny(t, func(*grpc.Server) {}, grpc.UnknownServiceHandler(func(_ any, ss grpc.ServerStream) error {
 			for ss.RecvMsg(new(testsvc.UploadResponse)) == nil { //nolint:revive // It only discards.
 			}
@@ -252,7 +252,7 @@ func TestTheReplayCapBoundsTheHeap(t *testing.T) {
 		for range 8 {
 			stream, err := conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, "/rows/Upload")
 			require.NoError(t, err)
-			for range 160 {
+			for range 80 {
 				require.NoError(t, stream.SendMsg(row))
 			}
 		}

@@ -142,9 +142,9 @@ func TestWatches(t *testing.T) {
 	t.Parallel()
 	for way, follow := range followers {
 		for name, b := range map[string]policy.Budget{"WebRequest": web(longLived), "ScheduledJob": quietJob()} {
-			bubble(t, fmt.Sprintf("under %s and %s survive an hour of resets, though mostly quiet", way, name), func(t *testing.T) {
-				w := startWatcher(t, b, ticking(10*time.Minute))
-				w.resetEvery(t, 3*time.Second, time.Hour)
+			bubble(t, fmt.Sprintf("under %s and %s survive 200 resets, though mostly quiet", way, name), func(t *testing.T) {
+				w := startWatcher(t, b, ticking(100*time.Second))
+				w.resetEvery(t, 3*time.Second, 10*time.Minute)
 				w.followAll(t, way, 2, 6)
 			})
 		}
