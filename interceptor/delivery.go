@@ -26,8 +26,9 @@ type deliveryOption struct {
 	delivery *Delivery
 }
 
-// MayHaveRun returns false only if the call has ended and provably no attempt left the client. So it is
-// true while the call is under way, after any answer from a server or a proxy, and until a [Client] has seen a call.
+// MayHaveRun returns false only if the call has ended and provably no attempt left the client, or the
+// server turned its stream away unread. So it is true while the call is under way, after any answer from a
+// server or a proxy, and until a [Client] has seen a call.
 func (d *Delivery) MayHaveRun() bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -18,11 +18,7 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	previous := metadata.ValueFromOutgoingContext(c.ctx, wire.PreviousAttempts)
 	upstream := metadata.ValueFromOutgoingContext(c.ctx, wire.Upstream)
 	if keys != nil || previous != nil || upstream != nil {
-		md, _ := metadata.FromOutgoingContext(c.ctx)
-		delete(md, wire.Key)
-		delete(md, wire.PreviousAttempts)
-		delete(md, wire.Upstream)
-		c.ctx = metadata.NewOutgoingContext(c.ctx, md)
+		c.ctx = withoutMetadata(c.ctx)
 	}
 	// An inner interceptor that makes a call of its own passes on the attempt's metadata, but that key is not for it.
 	if enclosing != nil && enclosing.key != "" {
@@ -47,4 +43,16 @@ func withMetadata(ctx context.Context, plan engine.Plan) context.Context {
 		return metadata.AppendToOutgoingContext(ctx, pairs...)
 	}
 	return ctx
+}
+
+// withoutMetadata takes out all that withMetadata may have added.
+func withoutMetadata(ctx context.Context) context.Context {
+	md, ok := metadata.FromOutgoingContext(ctx)
+	if !ok {
+		return ctx
+	}
+	delete(md, wire.Key)
+	delete(md, wire.PreviousAttempts)
+	delete(md, wire.Upstream)
+	return metadata.NewOutgoingContext(ctx, md)
 }

@@ -26,25 +26,38 @@ type replayBuffer struct {
 	sent int
 }
 
-// A keptMessage is encoded, since a decoded one can take many times the memory that the caps count.
+// An encodedMessage is a copy of a message. A decoded one can take many times the memory of its encoding.
+// The zero value holds none.
+type encodedMessage struct {
+	bytes []byte
+	kind  protoreflect.MessageType
+}
+
+// set makes e a copy of m, and reuses its memory.
+func (e *encodedMessage) set(m proto.Message) (err error) {
+	if e.bytes, err = (proto.MarshalOptions{AllowPartial: true}).MarshalAppend(e.bytes[:0], m); err == nil {
+		e.kind = m.ProtoReflect().Type()
+	}
+	return err
+}
+
+// decode returns a new copy, which its user may change.
+func (e encodedMessage) decode() (proto.Message, error) {
+	m := e.kind.New().Interface()
+	return m, proto.UnmarshalOptions{AllowPartial: true}.Unmarshal(e.bytes, m)
+}
+
 type keptMessage struct {
-	encoded []byte
-	kind    protoreflect.MessageType
+	encodedMessage
 	// size is what it counts as against the caps.
 	size int
 }
 
-func encode(m proto.Message, size int) (keptMessage, error) {
-	encoded, err := proto.MarshalOptions{AllowPartial: true}.Marshal(m)
-	return keptMessage{encoded, m.ProtoReflect().Type(), size}, err
-}
-
-// decode returns a new copy of the message, of its own type: an inner interceptor or a codec may look at it
-// or change it.
-func (k keptMessage) decode() (any, error) {
-	m := k.kind.New().Interface()
+// toSend returns the message in the type that the caller sent, which an inner interceptor or a codec expects.
+func (k keptMessage) toSend() (any, error) {
+	m, err := k.decode()
 	// An older message encodes itself, and might decode as nothing.
-	if err := (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(k.encoded, m); err != nil || message.IsOlder(m) && len(k.encoded) > 0 && proto.Size(m) == 0 {
+	if err != nil || message.IsOlder(m) && len(k.bytes) > 0 && proto.Size(m) == 0 {
 		return nil, status.Errorf(codes.Internal, "a %T cannot be decoded from its own encoding, so the stream cannot be sent again", message.Unwrap(m))
 	}
 	return message.Unwrap(m), nil
@@ -60,8 +73,8 @@ func (b *replayBuffer) keep(m any) (refusal policy.Reason) {
 	if size > b.limit-b.bytes {
 		return policy.ReasonBufferFull
 	}
-	kept, err := encode(original, size)
-	if err != nil {
+	kept := keptMessage{size: size}
+	if kept.set(original) != nil {
 		return policy.ReasonUncopyable
 	}
 	if b.client.Add(int64(size)) > int64(b.clientLimit) {
@@ -74,9 +87,9 @@ func (b *replayBuffer) keep(m any) (refusal policy.Reason) {
 }
 
 // restart makes a resumed request the only message. It does not count, since the stream holds it anyway.
-func (b *replayBuffer) restart(request keptMessage) {
+func (b *replayBuffer) restart(request encodedMessage) {
 	b.free()
-	b.messages = []keptMessage{request}
+	b.messages = []keptMessage{{encodedMessage: request}}
 }
 
 func (b *replayBuffer) empty() bool { return len(b.messages) == 0 }

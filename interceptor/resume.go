@@ -5,7 +5,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/retrybudget/retrybudget/internal/engine/message"
 )
@@ -45,9 +44,8 @@ var errResumeShape = status.Error(codes.InvalidArgument, "call option Resume is 
 type resumption struct {
 	*resumeOption
 	request proto.Message
-	// last is kept encoded in one reused buffer, since the caller may change the message itself.
-	last     []byte
-	lastType protoreflect.MessageType // nil until the attempt delivers a message
+	// last is a copy, since the caller may change the message itself. Its kind is nil until the attempt delivers one.
+	last encodedMessage
 }
 
 func (r *resumption) noteRequest(m any) error {
@@ -62,7 +60,7 @@ func (r *resumption) noteRequest(m any) error {
 	return nil
 }
 
-func (r *resumption) noteResponse(m any) (err error) {
+func (r *resumption) noteResponse(m any) error {
 	if r == nil {
 		return nil
 	}
@@ -70,20 +68,19 @@ func (r *resumption) noteResponse(m any) (err error) {
 	if !r.isResponse(response) {
 		return status.Errorf(codes.InvalidArgument, "call option Resume does not take this stream's response, a %T", m)
 	}
-	if r.last, err = (proto.MarshalOptions{AllowPartial: true}).MarshalAppend(r.last[:0], response); err != nil {
+	if err := r.last.set(response); err != nil {
 		return status.Errorf(codes.Internal, "keeping the response for Resume: %v", err)
 	}
-	r.lastType = response.ProtoReflect().Type()
 	return nil
 }
 
 // following returns the request that continues the stream, if there is one.
 func (r resumption) following() (proto.Message, bool) {
-	if r.lastType == nil {
+	if r.last.kind == nil {
 		return r.request, true
 	}
-	last := r.lastType.New().Interface()
-	if (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(r.last, last) != nil {
+	last, err := r.last.decode()
+	if err != nil {
 		return nil, false
 	}
 	return r.next(proto.Clone(r.request), last)
@@ -99,19 +96,16 @@ func (s *stream) prepareResume() (progress, ok bool) {
 		return false, false
 	}
 	request, ok := reached.following()
-	if !ok || request == nil {
+	var kept encodedMessage
+	if !ok || request == nil || kept.set(request) != nil {
 		return false, false
 	}
-	kept, err := encode(request, 0)
-	if err != nil {
-		return false, false
-	}
-	if progress = reached.lastType != nil; progress && s.state.Key() != "" {
+	if progress = reached.last.kind != nil; progress && s.state.Key() != "" {
 		s.state.UseFreshKey()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.commit, s.resume.request, s.resume.lastType = "", request, nil
+	s.commit, s.resume.request, s.resume.last.kind = "", request, nil
 	s.buffer.restart(kept)
 	return progress, true
 }

@@ -69,11 +69,11 @@ type streamAttempt struct {
 	clock   stopwatch
 	silence *stopwatch
 	unwatch func() bool
-	// settling is nil unless other calls wait for this attempt's result.
+	// settling calls settle. It is nil unless other calls may be waiting for this attempt's result.
 	settling *time.Timer
 	// drained is set once a read has met the end of cs. It is not guarded by mu.
 	drained atomic.Bool
-	// unproven is set while settle is waiting for a send that works. Nor is it.
+	// unproven is set while settle is waiting for a send that works. It is not guarded by mu either.
 	unproven atomic.Bool
 	// replaying is set while a goroutine is sending the buffer; the caller's messages queue behind it.
 	replaying bool

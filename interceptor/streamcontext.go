@@ -3,10 +3,7 @@ package interceptor
 import (
 	"context"
 
-	"google.golang.org/grpc/metadata"
-
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
 // Context has the lifetime of the stream, and the values of the attempt, which grpc.PreparedMsg needs. It leaves
@@ -15,13 +12,7 @@ func (s *stream) Context() context.Context {
 	s.mu.Lock()
 	values := context.WithoutCancel(s.opened.streamCtx)
 	s.mu.Unlock()
-	if md, ok := metadata.FromOutgoingContext(values); ok {
-		delete(md, wire.Key)
-		delete(md, wire.PreviousAttempts)
-		delete(md, wire.Upstream)
-		values = metadata.NewOutgoingContext(values, md)
-	}
-	return streamContext{s.ctx, values}
+	return streamContext{s.ctx, withoutMetadata(values)}
 }
 
 type streamContext struct {

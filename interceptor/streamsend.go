@@ -133,7 +133,7 @@ func (s *stream) replay(a *streamAttempt) {
 		}
 		before := a.clock.read()
 		s.mu.Unlock()
-		m, err := kept.decode()
+		m, err := kept.toSend()
 		if err == nil {
 			err = a.cs.SendMsg(m)
 		}

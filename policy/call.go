@@ -208,9 +208,9 @@ func (c *Call) superseded(a attempt, err error, now time.Time) Step {
 // remember classifies the failure of attempt a, and notes all that later decisions need from it.
 func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	h, at, pushback := &c.history, now.Sub(c.start), f.allPushback()
-	// Only the clock can tell a timeout. At a deadline grpc-go may give any code, and may return before
-	// the context is done.
 	silent := fault.IsSilence(f.Err)
+	// Only the clock can tell any other timeout. At a deadline grpc-go may give any code, and may return before
+	// the context is done.
 	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || silent
 	switch retryable := c.retrier.retryable(c.budget, f, outOfTime); {
 	case retryable && (outOfTime || f.timedOut):

@@ -20,8 +20,8 @@ type Failure struct {
 	// is read without being given here.
 	Pushback Pushback
 
-	// NeverSent is proof that no part of the request left the client. Such an attempt may be retried
-	// whatever the method's Safety, and its retry takes no token.
+	// NeverSent is proof that no part of the request left the client, or that the server read none of it.
+	// Such an attempt may be retried whatever the method's Safety, and its retry takes no token.
 	NeverSent bool
 	// DownFor, with NeverSent, is how long every dial of the server has failed. Once that reaches the
 	// budget's Total, calls stop waiting for it.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
@@ -41,12 +40,15 @@ func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progres
 	return step.Err
 }
 
+// timeoutSlack lets a call inside a run time out before the run is taken to be well.
+const timeoutSlack = 50 * time.Millisecond
+
 // A keptRun is one run of Keep's function. Other goroutines may report on it while it lasts.
 type keptRun struct {
-	call       *Call
-	step       Step
-	run        *layer.Run
-	progressed atomic.Bool
+	call *Call
+	step Step
+	// run has responded once the function has made progress.
+	run *layer.Run
 
 	// mu guards the call until the run has ended.
 	mu    sync.Mutex
@@ -61,9 +63,8 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1, Keeper: keeper})
 	defer k.end()
 	if c.Awaited() {
-		// A function that uses no stream of ours has no other way to show that it is well. The extra time lets
-		// a call inside it time out first.
-		defer time.AfterFunc(clock.Add(c.limits.timeout, pollEvery), func() {
+		// A function that uses no stream of ours has no other way to show that it is well.
+		defer time.AfterFunc(clock.Add(c.limits.timeout, timeoutSlack), func() {
 			defer fault.Contain(ctx, c.retrier.Logger)
 			k.establish()
 		}).Stop()
@@ -74,8 +75,8 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 		return Failure{}
 	}
 	c.adopt(Request{})
-	now := time.Now()
-	f := Failure{Err: err, Unrepeatable: k.run.Unrepeatable(), Resume: func() (bool, bool) { return k.progressed.Load(), true }}
+	now, progressed := time.Now(), k.run.HasResponded()
+	f := Failure{Err: err, Unrepeatable: k.run.Unrepeatable(), Resume: func() (bool, bool) { return progressed, true }}
 	f.beneath, _ = k.run.Pushback(now)
 	if keeper.Quiet.Load() || fault.IsSilence(err) {
 		f.Idle = now.Sub(began)
@@ -84,7 +85,7 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	if e, ok := errors.AsType[*Error](err); ok {
 		// A call that never reached its server has added no load, so its giving up is no reason to stop.
 		f.ignoresBeneath = e.neverSent
-		if !k.progressed.Load() && f.Idle == 0 {
+		if !progressed && f.Idle == 0 {
 			f.timedOut, f.NeverSent = e.timedOut, e.neverSent && !match.Repeats(c.budget.Safety, false)
 		}
 	}
@@ -92,7 +93,7 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 }
 
 func (k *keptRun) progress() {
-	if !k.progressed.Swap(true) {
+	if !k.run.HasResponded() {
 		k.establish()
 	}
 	k.run.Progress()

@@ -47,10 +47,6 @@ const (
 // Release gives up the call's places in the queues that it shares with other calls. Done has that effect too.
 // Defer it, so that a panic in an attempt or a hook does not leave other calls waiting for this one.
 func (c *Call) Release() {
-	h := &c.holds
-	if h.ticket == nil && h.claim == nil && h.waker == nil {
-		return
-	}
 	c.leaveGate()
 	c.closeClaim()
 	c.stopWaking()

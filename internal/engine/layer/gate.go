@@ -28,10 +28,10 @@ func (r *Run) TicketAt(gate *pause.Gate) *pause.Ticket {
 
 // LetThrough reports whether the Run is part of an attempt that has passed gate already.
 func (r *Run) LetThrough(gate *pause.Gate) bool {
-	for inner := r; inner != nil; inner = inner.parent {
-		if inner.terms.InAttempt {
+	for ; r != nil; r = r.parent {
+		if r.terms.InAttempt || r.terms.Ticket.InFlightAt(gate) {
 			return true
 		}
 	}
-	return r.TicketAt(gate) != nil
+	return false
 }

@@ -50,7 +50,7 @@ type Run struct {
 	writes    atomic.Int32
 	// recorded and keyPassedOn say what became of the key of the request that the run serves.
 	recorded, keyPassedOn atomic.Bool
-	// calledDependency is explained at CalledDependency.
+	// calledDependency is set once a call inside has gone to the dependency of terms.Gate.
 	calledDependency atomic.Bool
 	// Stall is begun only in the Run of a server's request. It lives here to save an allocation.
 	Stall stall.Request

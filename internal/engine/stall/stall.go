@@ -175,22 +175,17 @@ func (d *Detector) forget(now time.Time) {
 	}
 }
 
-// callerLeft also reads the clock, since a handler whose own call timed out may return before its context ends.
-func (r *Request) callerLeft() bool {
-	if r.ctx.Err() != nil {
-		return true
-	}
-	deadline, ok := r.ctx.Deadline()
-	return ok && time.Until(deadline) <= 0
-}
-
 func (r *Request) outlivedCaller(now time.Time) bool {
-	deadline, ok := r.ctx.Deadline()
-	if !r.collectable.Load() {
-		// A caller that cancels with most of its time left, as a hedge's loser is, was not kept waiting.
-		return r.callerLeft() && (!ok || deadline.Sub(now) <= r.timeout/2)
+	switch deadline, ok := r.ctx.Deadline(); {
+	case r.collectable.Load():
+		return ok && now.Sub(deadline)/collectWithin > r.timeout
+	case r.ctx.Err() == nil:
+		// A handler whose own call timed out may return before its context ends.
+		return ok && !now.Before(deadline)
+	default:
+		// A caller that cancels with most of its time left, as a hedge's loser does, was not kept waiting.
+		return !ok || deadline.Sub(now) <= r.timeout/2
 	}
-	return ok && now.Sub(deadline)/collectWithin > r.timeout
 }
 
 // MetDeduplicator tells the Detector that its server has a deduplicator, and where that looks for keys.
