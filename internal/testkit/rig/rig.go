@@ -48,6 +48,18 @@ func (l tcpListener) DialContext(ctx context.Context) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", l.Addr().String())
 }
 
+type memoryListener struct{ *bufconn.Listener }
+
+// dialling lets one bufconn be dialled at a time. Each dial starts timers that are due at once, and in Go 1.26 the
+// race detector can crash when two goroutines of a bubble do that together.
+var dialling sync.Mutex
+
+func (l memoryListener) DialContext(ctx context.Context) (net.Conn, error) {
+	dialling.Lock()
+	defer dialling.Unlock()
+	return l.Listener.DialContext(ctx)
+}
+
 func listenTCP(t TB) listener {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -70,7 +82,7 @@ func registering(service testsvc.TestServiceServer) func(*grpc.Server) {
 
 // ServeAny starts a Server for whatever register adds.
 func ServeAny(t TB, register func(*grpc.Server), opts ...grpc.ServerOption) *Server {
-	return serve(t, register, func() listener { return bufconn.Listen(256 << 10) }, opts)
+	return serve(t, register, func() listener { return memoryListener{bufconn.Listen(256 << 10)} }, opts)
 }
 
 func serve(t TB, register func(*grpc.Server), listen func() listener, opts []grpc.ServerOption) *Server {
