@@ -28,6 +28,9 @@ type recorder struct {
 
 func (r *recorder) Method() string { return r.method }
 
+// Context is the request's own, as it is for grpc-go's stream. A client's interceptor reads it.
+func (r *recorder) Context() context.Context { return r.caller }
+
 func (r *recorder) SetHeader(md metadata.MD) error { return r.addHeader(md, false) }
 
 func (r *recorder) SendHeader(md metadata.MD) error { return r.addHeader(md, true) }

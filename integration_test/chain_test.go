@@ -161,7 +161,7 @@ func TestLateMarksAdd(t *testing.T) {
 	}
 }
 
-func TestEachHopWithoutNewServerMultiplies(t *testing.T) {
+func TestEachHopWithoutNewServerAddsItsCallersRetries(t *testing.T) {
 	for bare := range 16 {
 		bubble(t, fmt.Sprintf("%04b", bare), func(t *testing.T) {
 			hops, bound := webHops(4), 3
@@ -169,7 +169,7 @@ func TestEachHopWithoutNewServerMultiplies(t *testing.T) {
 				hops[i].budget.BaseDelay, hops[i].budget.Allowance.Disabled = ms, true
 				// The last service makes no calls, so it needs none.
 				if hops[i].bare = bare>>i&1 == 1; hops[i].bare && i < 3 {
-					bound *= 3
+					bound += 2
 				}
 			}
 			assert.Equal(t, bound, arrivalsAtTheEnd(t, hops, unavailable, ours))

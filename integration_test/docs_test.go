@@ -31,6 +31,7 @@ func TestTheDocsCodeIsCompiled(t *testing.T) {
 	}
 	for page, source := range map[string]string{
 		"README.md":       read(t, "interceptor/example_test.go"),
+		"docs/sdks.md":    read(t, "outside/recipe_test.go") + read(t, "interceptor/example_token_test.go"),
 		"docs/watches.md": read(t, "examples/resume/main.go") + read(t, "examples/keep/main.go") + read(t, "examples/keep/recipes.go"),
 	} {
 		blocks := matches("(?s)```go\n(.*?)```", read(t, page))

@@ -72,7 +72,7 @@ func TestDecisionLog(t *testing.T) {
 		delete(lines[0], "delayMs")
 		assert.Equal(t, map[string]any{
 			"level": "INFO", "msg": "retry decision", "correlationId": `r"1`, "dependency": "payments", "method": rig.Charge,
-			"attempt": 1.0, "attemptsLeft": 2.0, "statusCode": "Unavailable", "decision": "retry", "reason": "retryable",
+			"attempt": 1.0, "attemptsLeft": 2.0, "statusCode": "Unavailable", "outcome": "failed", "decision": "retry", "reason": "retryable",
 			"timeoutMs": 1500.0, "elapsedMs": 20.0, "totalBudgetMs": 5000.0, "tenant": "acme", "peer": "bufconn",
 		}, lines[0])
 		assert.Subset(t, lines[1], map[string]any{"level": "DEBUG", "attempt": 2.0, "statusCode": "OK", "decision": "stop", "reason": "ok"})

@@ -13,6 +13,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/message"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -75,6 +76,8 @@ type requestTo struct {
 	request any
 }
 
+func (r requestTo) Message() any             { return r.request }
+func (r requestTo) Digest() (uint64, bool)   { return message.Digest(r.request) }
 func (r requestTo) Fingerprint() []byte      { return keys.Fingerprint(r.request) }
 func (r requestTo) DurableAck() *atomic.Bool { return r.client.conns.get(r.cc).durableAck(r.method) }
 

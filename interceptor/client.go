@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/engine/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -17,6 +18,8 @@ import (
 type Client struct {
 	engine engine.Client
 	conns  connections
+	// handlerShapes says which of the methods that this process serves are streams.
+	handlerShapes memo.Map[engine.Unserved]
 	// replayBytes is what all streams keep for their retries.
 	replayBytes atomic.Int64
 }
@@ -29,8 +32,7 @@ type Client struct {
 // both. It starts with the Retrier's logger, observers and hooks. opts apply to the Client's own calls: an
 // observer is added, and a logger or a hook replaces the Retrier's.
 //
-// For any other policy New reads the environment variable RETRYBUDGET_MAX_ATTEMPTS, the operator's ceiling on attempts;
-// 1 turns retries off.
+// For any other policy New reads the environment variable RETRYBUDGET_MAX_ATTEMPTS, the operator's ceiling on attempts.
 func New(p policy.Policy, opts ...Option) (*Client, error) {
 	var cfg config
 	for _, o := range opts {
@@ -47,11 +49,11 @@ func New(p policy.Policy, opts ...Option) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Client{engine: engine.Client{Retrier: retrier}}, nil
+	return &Client{engine: engine.Client{Retrier: retrier, Outer: cfg.outer}}, nil
 }
 
-// Update replaces the policy at once. Calls in flight keep the old one, and the allowance stays as full
-// as it was. After an error the old policy is still in force.
+// Update replaces the policy at once. Calls in flight keep the old one, but for RetriesOff, and the allowance
+// stays as full as it was. After an error the old policy is still in force.
 func (c *Client) Update(p policy.Policy) error { return c.engine.Retrier.Update(p) }
 
 // DialOptions returns opts with the Client installed around them, for grpc.NewClient.

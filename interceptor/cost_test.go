@@ -5,6 +5,7 @@ package interceptor_test
 
 import (
 	"context"
+	"log/slog"
 	"runtime"
 	"testing"
 	"time"
@@ -12,7 +13,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
@@ -57,6 +60,47 @@ func TestAllocations(t *testing.T) {
 	assert.LessOrEqual(t, testing.AllocsPerRun(1000, clientCall(t, rig.Get, func() {})), 6.0, "Idempotent")
 	assert.LessOrEqual(t, testing.AllocsPerRun(1000, clientCall(t, rig.Charge, func() {})), 11.0, "Keyed")
 	assert.LessOrEqual(t, testing.AllocsPerRun(1000, serverCall(t)), 4.0, "server")
+}
+
+// servedStream stands for the one that grpc-go puts in a handler's context.
+type servedStream struct {
+	grpc.ServerTransportStream
+	ctx context.Context
+}
+
+func (servedStream) Method() string             { return rig.Get }
+func (s servedStream) Context() context.Context { return s.ctx }
+
+func TestLookingForLoopsCostsASuccessNoAllocation(t *testing.T) {
+	budget := policy.WebRequest()
+	budget.BaseDelay, budget.MaxDelay = 0, 0
+	client, err := interceptor.New(budget, interceptor.WithOuterRetries(), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
+	require.NoError(t, err)
+	unary, failing, reply := client.UnaryClientInterceptor(), &testsvc.GetRequest{Id: "failing"}, new(testsvc.GetResponse)
+	var invoker grpc.UnaryInvoker = func(_ context.Context, _ string, req, _ any, _ *grpc.ClientConn, _ ...grpc.CallOption) error {
+		if req == failing {
+			return status.Error(codes.Unavailable, "down")
+		}
+		return nil
+	}
+	allocations := func(ctx context.Context) float64 {
+		req := &testsvc.GetRequest{Id: "7"}
+		return testing.AllocsPerRun(1000, func() { require.NoError(t, unary(ctx, rig.Get, req, reply, nil, invoker)) })
+	}
+	outside := allocations(t.Context())
+	handler := func(ctx context.Context, _ any) (any, error) {
+		assert.InDelta(t, outside, allocations(ctx), 0)
+		require.Error(t, unary(ctx, rig.Get, failing, reply, nil, invoker))
+		assert.InDelta(t, outside, allocations(ctx), 0, "after another call has given up")
+		return nil, nil
+	}
+
+	server, err := interceptor.NewServer()
+	require.NoError(t, err)
+	_, err = server.UnaryServerInterceptor()(t.Context(), failing, &grpc.UnaryServerInfo{FullMethod: rig.Get}, handler)
+	require.NoError(t, err)
+	_, err = handler(grpc.NewContextWithServerTransportStream(t.Context(), servedStream{ctx: t.Context()}), nil)
+	require.NoError(t, err)
 }
 
 func TestACallStartsNoGoroutine(t *testing.T) {

@@ -27,7 +27,8 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	if len(keys) > 0 {
 		req.HeaderKeys, req.InboundKeys = keys, metadata.ValueFromIncomingContext(c.ctx, wire.Key)
 	}
-	req.IsRetry = c.underMiddleware() || c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
+	req.ByMiddleware, req.Unserved = c.underMiddleware(), c.unserved()
+	req.IsRetry = c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
 }
 
 // signalsRetry reports whether the outgoing values of a retry signal make this call a retry. Those that a

@@ -6,13 +6,17 @@ import (
 
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/logging"
 
+	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
 // An Option configures a [Client].
 type Option interface{ apply(*config) }
 
-type config struct{ forRetrier []policy.Option }
+type config struct {
+	forRetrier []policy.Option
+	outer      *engine.Operations
+}
 
 // A retrierOption is an Option that only needs passing on to the Client's Retrier.
 type retrierOption struct{ option policy.Option }
@@ -32,6 +36,9 @@ func WithMiddlewareLogger(logger logging.Logger) Option {
 	return WithLogger(slog.New(middlewareHandler{logger: logger}))
 }
 
+// WithoutLogLimit is [policy.WithoutLogLimit] for a Client.
+func WithoutLogLimit() Option { return retrierOption{policy.WithoutLogLimit()} }
+
 // WithObserver adds an observer.
 func WithObserver(o policy.Observer) Option {
 	return retrierOption{policy.WithObserver(o)}
@@ -47,3 +54,17 @@ func WithClassifier(classify func(err error, retryable bool) bool) Option {
 func WithCorrelationID(id func(context.Context) string) Option {
 	return retrierOption{policy.WithCorrelationID(id)}
 }
+
+// WithOuterRetries is for a connection whose SDK retries by itself and cannot be told not to. Such a loop sends
+// the same request object again. With this option, a unary call whose object has failed in the last two minutes,
+// and has not changed since, is a retry of that call. It has the same key and one attempt, which the allowance
+// pays for. If Safety, the server or the policy forbids a retry, it is not sent, and fails with the earlier status.
+// After ten such refusals the code is Unknown, to end a loop that has no limit.
+//
+// So do not use a request object again for a new operation: if the last one failed, the new one is taken for
+// its retry. A success, or a final answer such as NotFound, ends the operation.
+func WithOuterRetries() Option { return outerOption{} }
+
+type outerOption struct{}
+
+func (outerOption) apply(c *config) { c.outer = new(engine.Operations) }

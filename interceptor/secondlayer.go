@@ -8,18 +8,12 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-const (
-	layerGRPC       = "grpc-go"
-	layerOurs       = "retrybudget"
-	layerMiddleware = "go-grpc-middleware"
-	layerInner      = "inner-interceptor"
-)
-
-func (t target) report(ctx context.Context, layer, advice string) {
+func (t target) report(ctx context.Context, layer engine.Layer, advice string) {
 	t.client.engine.ReportSecondLayer(ctx, t.method, layer, advice)
 }
 
@@ -29,7 +23,7 @@ func (a *attempt) passesAgain(t target, opts []grpc.CallOption) bool {
 	if a == nil || a.cc != t.cc || a.method != t.method || !slices.ContainsFunc(opts, a.isOwnOption) {
 		return false
 	}
-	a.report(a, layerOurs, "installed twice on one connection; the inner copy does nothing, so remove it")
+	a.report(a, engine.LayerOurs, "installed twice on one connection; the inner copy does nothing, so remove it")
 	return true
 }
 
@@ -40,26 +34,37 @@ func (a *attempt) isOwnOption(opt grpc.CallOption) bool {
 
 // underMiddleware reports whether the call is a retry by go-grpc-middleware.
 func (c *call) underMiddleware() bool {
-	outgoing := metadata.ValueFromOutgoingContext(c.ctx, wire.MiddlewareAttempt)
-	if !c.signalsRetry(wire.MiddlewareAttempt, outgoing) {
+	name, outgoing := middlewareSignal(c.ctx)
+	if !c.signalsRetry(name, outgoing) {
 		return false
 	}
-	// A handler that copies its metadata onward shows the retry of another process.
-	if !slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, wire.MiddlewareAttempt)) {
-		c.report(c.ctx, layerMiddleware, "its retries get one attempt each, but have new keys and ignore Safety; remove it")
+	// A handler that copies its metadata onward shows the retry of another process. WithOuterRetries makes
+	// the retries of this one our own.
+	if !slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, name)) && c.client.engine.Outer == nil {
+		c.report(c.ctx, engine.LayerMiddleware, "its retries get one attempt each, but have new keys and ignore Safety; remove it")
 	}
 	return true
+}
+
+// middlewareSignal returns the outgoing header in which go-grpc-middleware says that it is retrying, if any.
+func middlewareSignal(ctx context.Context) (name string, values []string) {
+	for _, name := range wire.MiddlewareAttempts {
+		if values := metadata.ValueFromOutgoingContext(ctx, name); wire.IsRetrySignal(values) {
+			return name, values
+		}
+	}
+	return "", nil
 }
 
 // innerAttempts returns how many attempts another layer made inside a, or 0.
 // That happens only in a chain built by hand, which has no guard and leaves grpc-go's retry on.
 func (c *call) innerAttempts(a *attempt, err error) (n int) {
 	if _, scanErr := fmt.Sscanf(err.Error(), "max retries exhausted: failed after %d attempts", &n); scanErr == nil {
-		c.report(c.ctx, layerGRPC, "its attempts count against the budget; use DialOptions, or add grpc.WithDisableRetry")
+		c.report(c.ctx, engine.LayerGRPC, "its attempts count against the budget; use DialOptions, or add grpc.WithDisableRetry")
 		return n
 	}
 	if c.cc != nil && c.cc.GetMethodConfig(c.method).RetryPolicy != nil {
-		c.report(c.ctx, layerGRPC, "the service config has a retryPolicy, which DialOptions turns off; move it to the budget")
+		c.report(c.ctx, engine.LayerGRPC, "the service config has a retryPolicy, which DialOptions turns off; move it to the budget")
 	}
 	all := a.finishes.Load()
 	for f := a.unguarded.Load(); f != nil && a.sends.Load() == 0; f = f.earlier {
@@ -68,7 +73,7 @@ func (c *call) innerAttempts(a *attempt, err error) (n int) {
 		}
 	}
 	if n > 0 {
-		c.report(c.ctx, layerInner, "its re-sends count against the budget; remove it, or use DialOptions to block them")
+		c.report(c.ctx, engine.LayerInner, "its re-sends count against the budget; remove it, or use DialOptions to block them")
 	}
 	return n
 }
@@ -137,11 +142,11 @@ func (a *attempt) block(ctx context.Context) error {
 		a.failure.CompareAndSwap(failure, nil)
 		return nil
 	}
-	name := layerInner
-	if wire.IsRetrySignal(metadata.ValueFromOutgoingContext(ctx, wire.MiddlewareAttempt)) {
-		name = layerMiddleware
+	layer := engine.LayerInner
+	if _, signal := middlewareSignal(ctx); signal != nil {
+		layer = engine.LayerMiddleware
 	}
-	a.report(ctx, name, "its re-sends are blocked; remove it")
+	a.report(ctx, layer, "its re-sends are blocked; remove it")
 	a.interrupt(*failure)
 	return *failure
 }

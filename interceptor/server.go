@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"google.golang.org/grpc"
@@ -101,6 +102,24 @@ func WithFingerprint(fingerprint func(ctx context.Context, req proto.Message) ([
 			return errors.New("WithFingerprint needs a function")
 		}
 		s.fingerprint = fingerprint
+		return nil
+	})
+}
+
+// WithServerLogger sends the Server's log to logger. The default, and nil, is whatever slog.Default returns
+// at the time. It warns of refused retries, of an empty fleet allowance and of a proxy's retries, within the limit
+// that [policy.WithoutLogLimit] describes. Other signals are logged at Debug.
+func WithServerLogger(logger *slog.Logger) ServerOption {
+	return serverOption(func(s *Server) error {
+		s.engine.Logger = logger
+		return nil
+	})
+}
+
+// WithServerObserver adds an observer. A Server calls its OnArrival, OnSignal and OnSecondLayer.
+func WithServerObserver(o policy.Observer) ServerOption {
+	return serverOption(func(s *Server) error {
+		s.engine.Observers = append(s.engine.Observers, o)
 		return nil
 	})
 }

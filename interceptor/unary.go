@@ -35,6 +35,7 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 		proto.Reset(u.reply.message)
 		proto.Merge(u.reply.message, message.Of(last.reply))
 	}
+	engine.Remember(&state, requestTo{to, u.ctx, req}, err)
 	u.end(&state)
 	if last != nil {
 		last.got.handTo(opts)

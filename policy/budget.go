@@ -26,7 +26,12 @@ type Budget struct {
 	// AttemptTimeout bounds each attempt. It is less than Total, or equal if MaxAttempts is 1.
 	AttemptTimeout time.Duration
 	// MaxAttempts counts the first attempt too, and lies in 1..8.
+	// A budget of 1 leaves retries to the layers above; to prevent those too, set RetriesOff.
 	MaxAttempts int
+	// RetriesOff is for an incident. Calls get one attempt and no hedge, and a failure tells the layers above
+	// not to retry either. One budget of a Set that has it turns off the whole dependency's retries. It is the
+	// only setting that an Update also applies to the calls and streams in flight.
+	RetriesOff bool
 
 	// The wait before retry n is min(MaxDelay, BaseDelay × Factor^(n-1)), give or take 30%.
 	BaseDelay, MaxDelay time.Duration
@@ -110,7 +115,7 @@ const (
 	Low Criticality = "low"
 	// Medium is the default.
 	Medium Criticality = "medium"
-	// High calls log their escalations at Error, not Warn.
+	// High calls log their failures at Error, not Warn.
 	High Criticality = "high"
 )
 

@@ -32,8 +32,9 @@ type Call struct {
 	tally    tally
 	history  history
 	holds    holds
-	// wakes is Request.Wakes.
+	// wakes is Request.Wakes, and after is Request.After until the first step.
 	wakes bool
+	after *Failure
 	// responded is the id of the attempt that last gave the caller a response, or zero.
 	responded int
 	// credited is the id of the attempt that last counted as a success for the dependency, or zero.
@@ -60,6 +61,9 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 	c.adopt(req)
 	c.run.NoteCall(&r.gate)
 	r.warnIfUnmet(ctx, c.budget, req)
+	if c.after = req.After; c.after != nil {
+		return
+	}
 	if b := c.budget; req.Concurrent && b.HedgeAfter > 0 && b.Safety == Idempotent && c.limits.attempts > 1 && !c.run.BeneathRetry() {
 		c.mode = hedged
 	}
@@ -99,6 +103,8 @@ func (c *Call) Next(now time.Time) Step {
 	switch at := now.Sub(c.start); {
 	case c.done:
 		return Step{Action: Done, Err: c.result}
+	case c.after != nil:
+		return c.beginAsRetry(now)
 	case c.tally.started == 0:
 		firstEnd := c.planDeadlines()
 		if step, how := c.passGate(now); how == held {
@@ -132,7 +138,8 @@ func (c *Call) planDeadlines() (firstEnd time.Duration) {
 	s.retryEnd = s.callerEnd
 	if by, bindsFirst, ok := c.run.RetryBy(deadline); ok {
 		s.retryEnd = min(s.callerEnd, by.Sub(c.start))
-		if bindsFirst {
+		// With retries off too, the caller must hear "do not retry" before it times out and retries.
+		if bindsFirst || c.retrier.retriesOff() {
 			// Give the first attempt at least half the remaining time. Otherwise a deadline shorter than
 			// the reserve would expire it before it is sent.
 			return max(s.retryEnd, s.callerEnd/2)
@@ -228,6 +235,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		c.countTimeout(a, f, now)
 	}
 	c.noteFailure(a, f, now)
+	h.unanswered = f.Unanswered || f.NeverSent
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
 	h.forbidden = cmp.Or(c.forbids(f), h.forbidden)
 
@@ -237,10 +245,10 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	// The IdleTimeout itself keeps the retries after a long silence few.
 	case f.NeverSent, silent && at-a.start >= clock.Steady:
 		h.nextPrice = free
-	case outOfTime, !pushback.Hinted && (f.Overloaded || overloaded(f.Err)):
+	case outOfTime:
 		h.nextPrice = tokenForfeited
 	default:
-		h.nextPrice = tokenRefundable
+		h.nextPrice = priceAfter(f)
 	}
 	if h.nextPrice != tokenCarriedOver {
 		c.closeClaim()

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -18,6 +19,8 @@ import (
 //   - afterWait, when the wait before a retry is over, for what may have changed meanwhile. It may begin one
 //     of the waits in pause.go.
 //   - mayHedge, when a hedge is due.
+//
+// A call that is itself the retry of an outer loop meets the first two before it is sent: see beginAsRetry.
 
 // A verdict is a decision, its reason, and the wait before a retry.
 type verdict struct {
@@ -102,6 +105,8 @@ func (c *Call) forbids(f *Failure) Reason {
 		return ReasonRetryBelow
 	case f.Dropped:
 		return ReasonDropped
+	case c.history.kind.retryable() && c.retrier.retriesOff():
+		return ReasonRetriesOff
 	default:
 		return ""
 	}
@@ -131,14 +136,17 @@ func (c *Call) fit(v verdict, now time.Time) verdict {
 func (c *Call) afterWait(now time.Time) Step {
 	at := now.Sub(c.start)
 	switch err := c.ctx.Err(); {
-	case c.holds.kind == inPause:
-		// passGate judges the time.
 	case errors.Is(err, context.Canceled):
 		return c.giveUp(stop(ReasonCanceled), interruption{err: err}, now)
+	case c.retrier.retriesOff():
+		c.history.forbidden = ReasonRetriesOff
+		return c.failInWait(stop(ReasonRetriesOff), interruption{}, now)
+	case c.holds.kind == inPause:
+		// passGate judges the time.
 	case err != nil || at >= c.schedule.callerEnd:
-		return c.giveUp(escalate(ReasonTimeUsed), interruption{err: context.DeadlineExceeded}, now)
+		return c.failInWait(escalate(ReasonTimeUsed), interruption{err: context.DeadlineExceeded}, now)
 	case c.timeLeft(at) == 0:
-		return c.giveUp(escalate(ReasonTimeUsed), interruption{}, now)
+		return c.failInWait(escalate(ReasonTimeUsed), interruption{}, now)
 	case at < c.schedule.nextAttempt:
 		return Step{Action: Wait, Delay: c.schedule.nextAttempt - at}
 	}
@@ -185,7 +193,39 @@ func (c *Call) afterWait(now time.Time) Step {
 
 // mayHedge reports whether a hedge that is due may be sent, and takes its token if so.
 func (c *Call) mayHedge(now time.Time) bool {
-	return c.responded == 0 && !c.mustPause() && c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.TakeSpare(now)
+	return c.responded == 0 && !c.retrier.retriesOff() && !c.mustPause() &&
+		c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.TakeSpare(now)
+}
+
+// beginAsRetry is the first step of a call that has a Request.After. It takes the earlier attempts for its own,
+// and has one more. The outer loop has had its own back-off, so only what is left of a hint is waited for.
+func (c *Call) beginAsRetry(now time.Time) Step {
+	f, h := *c.after, &c.history
+	c.after = nil
+	c.planDeadlines()
+	earlier := max(f.Pushback.Spent, 1)
+	c.tally.made, c.tally.started, c.limits.attempts = earlier, earlier, earlier+1
+	h.err, h.kind, h.maybeSent = cmp.Or(f.Err, errUnexplained), retryableError, !f.NeverSent
+	h.forbidden = c.forbids(&f)
+	if !f.NeverSent {
+		h.nextPrice = priceAfter(&f)
+	}
+	c.schedule.hintEnd, f.Pushback.Hinted = f.Pushback.Hint, true
+
+	v := c.mayRetry(&f, now)
+	if v.decision != Retry {
+		return c.follow(attempt{number: earlier + 1}, v, now)
+	}
+	c.schedule.nextAttempt, c.waited = v.delay, v.delay
+	return c.afterWait(now)
+}
+
+// priceAfter returns what a retry costs after a failure that reached a server in time.
+func priceAfter(f *Failure) price {
+	if !f.allPushback().Hinted && (f.Overloaded || overloaded(f.Err)) {
+		return tokenForfeited
+	}
+	return tokenRefundable
 }
 
 // lastRetryShare returns the part of the allowance that the call's last retry may use. Earlier retries

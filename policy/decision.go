@@ -12,6 +12,21 @@ const (
 	Escalate Decision = "escalate"
 )
 
+// An Outcome says how an attempt or a call ended, whatever was decided about retrying it.
+type Outcome string
+
+const (
+	// OutcomeOK is a success.
+	OutcomeOK Outcome = "ok"
+	// OutcomeAnswered is an error from the dependency that is not retryable, such as NotFound.
+	OutcomeAnswered Outcome = "answered"
+	// OutcomeFailed is a retryable failure, or an error that no server sent, such as a proxy's reset.
+	// It is the one to alert on.
+	OutcomeFailed Outcome = "failed"
+	// OutcomeCanceled says that the caller stopped waiting, or that another attempt won.
+	OutcomeCanceled Outcome = "canceled"
+)
+
 // A Reason explains a [Decision]. The list is closed, so it is safe as a metric's label.
 type Reason string
 
@@ -32,6 +47,7 @@ const (
 	ReasonNotRetryable Reason = "not_retryable" // the error is not retryable
 	ReasonMessageSize  Reason = "message_size"  // a message is over a size limit
 	ReasonServerStop   Reason = "server_stop"   // the server said not to retry
+	ReasonRetriesOff   Reason = "retries_off"   // the policy has turned the dependency's retries off
 	ReasonUnsafe       Reason = "unsafe"        // a retry could repeat a write
 	ReasonRetryAbove   Reason = "retry_above"   // a layer above is retrying
 	ReasonRetryBelow   Reason = "retry_below"   // a call inside this one already gave up

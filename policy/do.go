@@ -49,7 +49,9 @@ func Do(ctx context.Context, p Policy, fn func(context.Context) error, opts ...D
 	if err != nil {
 		return err
 	}
-	r.warned = &warnedByDo
+	if _, shared := p.(*Retrier); !shared {
+		r.warned, r.logLimit = &warnedByDo, &logLimitOfDo
+	}
 	return r.Do(ctx, fn, opts...)
 }
 

@@ -39,6 +39,12 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	return Step{Action: Done, Err: c.result}
 }
 
+// failInWait is giveUp for a call whose last line in the log said that it would be retried.
+func (c *Call) failInWait(v verdict, interrupted interruption, now time.Time) Step {
+	c.log(c.history.attempt, v, c.history.err, now)
+	return c.giveUp(v, interrupted, now)
+}
+
 // pushback returns what a failed call says to the layer above. docs/protocol.md has the same table.
 func (c *Call) pushback(v verdict, at time.Duration) wire.Pushback {
 	var p wire.Pushback
@@ -48,6 +54,9 @@ func (c *Call) pushback(v verdict, at time.Duration) wire.Pushback {
 	outOfTime := v.reason == ReasonTimeUsed || v.reason == ReasonHintTooLong || v.reason == ReasonCanceled
 	switch {
 	case c.history.forbidden != "":
+		p.Stop = true
+	case v.reason == ReasonRetryAbove && c.run.RetryIsHidden():
+		// A Do around the call cannot see that retry, and would add its own.
 		p.Stop = true
 	case v.reason == ReasonNotRetryable, v.reason == ReasonMessageSize:
 		// The call got its answer, so the attempts that failed before it are no reason to stop.

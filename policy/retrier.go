@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
+	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
 	"github.com/retrybudget/retrybudget/internal/engine/peers"
 )
@@ -21,6 +22,7 @@ type Retrier struct {
 	*dependency
 
 	logger        *slog.Logger
+	logLimit      *loglimit.Limiter
 	warned        *warnings
 	recent        *recent
 	observers     []Observer
@@ -52,8 +54,17 @@ func (o option) apply(r *Retrier) { o(r) }
 // WithLogger sends the decision log to logger. The default, and nil, is whatever slog.Default
 // returns at the time.
 func WithLogger(logger *slog.Logger) Option {
-	return option(func(r *Retrier) { r.logger = logger })
+	return option(func(r *Retrier) {
+		// Another log gets a limit of its own.
+		if r.logger = logger; r.logLimit != nil {
+			r.logLimit = new(loglimit.Limiter)
+		}
+	})
 }
+
+// WithoutLogLimit logs every decision. By default each of the levels Info, Warn and Error gets 50 lines at once
+// and then 10 a second, with a line each second that counts the rest. Observers always get every decision.
+func WithoutLogLimit() Option { return option(func(r *Retrier) { r.logLimit = nil }) }
 
 // WithObserver adds an observer.
 func WithObserver(o Observer) Option {
@@ -79,7 +90,7 @@ func WithCorrelationID(id func(context.Context) string) Option {
 func WithMethodCheck() Option { return option(func(r *Retrier) { r.wantsCheck = true }) }
 
 // NewRetrier checks p and returns a Retrier with a full allowance. It reads the environment variable
-// RETRYBUDGET_MAX_ATTEMPTS, the operator's ceiling on every budget's attempts; 1 turns retries off.
+// RETRYBUDGET_MAX_ATTEMPTS, the operator's ceiling on every budget's attempts.
 //
 // If p is itself a Retrier, the two share one policy, allowance and ceiling, so an Update of either reaches
 // both. The new one starts with the options of p, and opts apply to it alone: an observer is added, and a
@@ -114,7 +125,10 @@ func retrierFor(p Policy) (*Retrier, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Retrier{dependency: &dependency{ceiling: most, allowance: allowance.New(allowance.Settings{})}, warned: new(warnings), recent: new(recent)}
+	r := &Retrier{
+		dependency: &dependency{ceiling: most, allowance: allowance.New(allowance.Settings{})},
+		logLimit:   new(loglimit.Limiter), warned: new(warnings), recent: new(recent),
+	}
 	return r, r.Update(p)
 }
 
@@ -149,6 +163,9 @@ func (r *Retrier) Budget(ctx context.Context, method string) Budget {
 func (r *Retrier) lookup(ctx context.Context, method string) *Budget {
 	return r.set.Load().lookup(callPathOf(ctx), method)
 }
+
+// retriesOff reads the policy that is in force now, and not the one that a call began with.
+func (r *Retrier) retriesOff() bool { return r.set.Load().shared.RetriesOff }
 
 // Budgets returns a copy of the budgets that are in force.
 func (r *Retrier) Budgets() []Budget {

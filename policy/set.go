@@ -85,6 +85,7 @@ func (s *Set) add(b *Budget) error {
 	r.byPath[b.CallPath] = b
 	s.longest = max(s.longest, len(b.Method))
 	r.longLived = r.longLived || b.LongLived
+	s.shared.RetriesOff = s.shared.RetriesOff || b.RetriesOff
 	if !slices.Contains(s.paths, b.CallPath) {
 		s.paths = append(s.paths, b.CallPath)
 	}
@@ -155,7 +156,7 @@ func (s *Set) resolve(method string) []Budget {
 		given, _ := match.MostSpecific(name, func(pattern string) *Budget { return s.rules[pattern].byPath[path] })
 		b := *given
 		b.Dependency = cmp.Or(s.shared.Dependency, service)
-		b.Safety, b.LongLived = safety, longLived
+		b.Safety, b.LongLived, b.RetriesOff = safety, longLived, s.shared.RetriesOff
 		b.DefaultSafety = match.Safety("", false, s.shared.DefaultSafety)
 		b.Criticality = cmp.Or(b.Criticality, Medium)
 		b.Factor = cmp.Or(b.Factor, clock.DefaultFactor)

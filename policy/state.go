@@ -112,6 +112,8 @@ type history struct {
 	// err and kind describe the last failure.
 	err  error
 	kind failureKind
+	// unanswered says that no server sent err.
+	unanswered bool
 	// lastAnswer is the last error that was more than a timeout.
 	lastAnswer error
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other

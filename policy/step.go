@@ -19,6 +19,10 @@ type Request struct {
 	// Wakes says that the driver heeds Step.Wake, and calls [Call.Release] if it stops before Done. Without it,
 	// a call that waits for other calls looks again every 50 ms, and has no place in their queue.
 	Wakes bool
+	// After, if not nil, says that a loop outside the driver is making this call as a retry, after that failure.
+	// The call then gets one attempt, on the terms of any retry, so its first step may be Wait or Done.
+	// Pushback.Spent is the number of attempts so far, and Pushback.Hint is what is left of the server's.
+	After *Failure
 }
 
 // An Action is what a [Step] asks for.

@@ -6,14 +6,18 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
 )
 
 // warnings remembers what the log has been warned of.
 type warnings struct{ given memo.Map[*atomic.Bool] }
 
-// warnedByDo is shared by the Retrier that each call of the function Do makes, or each would warn again.
-var warnedByDo warnings
+// These are shared by the Retriers that the function Do makes for each of its calls, or each would log afresh.
+var (
+	warnedByDo   warnings
+	logLimitOfDo loglimit.Limiter
+)
 
 func (w *warnings) first(topic string) bool {
 	return !w.given.Get(topic, func(string) *atomic.Bool { return new(atomic.Bool) }).Swap(true)

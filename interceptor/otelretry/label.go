@@ -21,6 +21,7 @@ const (
 	keyReason     = attribute.Key("retrybudget.reason")
 	keyLayer      = attribute.Key("retrybudget.layer")
 	keyChange     = attribute.Key("retrybudget.change")
+	keySignal     = attribute.Key("retrybudget.signal")
 	keyOutcome    = attribute.Key("retrybudget.outcome")
 )
 
@@ -80,14 +81,14 @@ func boundStatus(status string) string {
 
 // labels are the attributes of one series, already bounded. Those that are empty are left out.
 type labels struct {
-	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change string
+	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change, signal string
 }
 
 func (l labels) attributes() []attribute.KeyValue {
 	all := []attribute.KeyValue{
 		keyDependency.String(l.dependency), keyMethod.String(l.method), keyCallPath.String(l.callPath),
 		keyKind.String(l.kind), keyStatus.String(l.status), keyDecision.String(l.decision), keyReason.String(l.reason),
-		keyLayer.String(l.layer), keyOutcome.String(l.outcome), keyChange.String(l.change),
+		keyLayer.String(l.layer), keyOutcome.String(l.outcome), keyChange.String(l.change), keySignal.String(l.signal),
 	}
 	return slices.DeleteFunc(all, func(kv attribute.KeyValue) bool { return kv.Value.AsString() == "" })
 }

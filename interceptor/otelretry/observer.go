@@ -12,18 +12,19 @@ import (
 )
 
 type observer struct {
-	attempts, calls, layers, replicas metric.Int64Counter
-	down                              metric.Int64UpDownCounter
-	retries                           metric.Int64Histogram
-	delay                             metric.Float64Histogram
-	level                             metric.Float64Gauge
+	attempts, calls, layers, replicas, unacknowledged metric.Int64Counter
+	down                                              metric.Int64UpDownCounter
+	retries                                           metric.Int64Histogram
+	delay                                             metric.Float64Histogram
+	level                                             metric.Float64Gauge
 
 	dependencies, methods names
 	series                series
+	server                serverMetrics
 }
 
 // NewObserver returns an observer that records metrics, and adds an event for each decision to the
-// span in the call's context. It starts no span. One observer can serve any number of clients, and is
+// span in the call's context. It starts no span. One observer can serve any number of clients and servers, and is
 // safe for concurrent use.
 func NewObserver(opts ...Option) (policy.Observer, error) {
 	meter, err := newMeter(opts)
@@ -32,12 +33,12 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 	}
 	var (
 		o    observer
-		errs [8]error
+		errs [10]error
 	)
 	o.attempts, errs[0] = meter.Int64Counter("retrybudget.attempts", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Attempts, by the decision that followed each."))
 	o.calls, errs[1] = meter.Int64Counter("retrybudget.calls", metric.WithUnit("{call}"),
-		metric.WithDescription("Calls, by the decision that ended each."))
+		metric.WithDescription("Calls, by their outcome and the decision that ended each."))
 	o.retries, errs[2] = meter.Int64Histogram("retrybudget.call.retries", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Attempts that a call sent after its first, hedges included."),
 		metric.WithExplicitBucketBoundaries(0, 1, 2, 3, 4, 7))
@@ -47,16 +48,20 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 	o.level, errs[4] = meter.Float64Gauge("retrybudget.allowance.level", metric.WithUnit("1"),
 		metric.WithDescription("How full the allowance was after the latest attempt, from 0 to 1."))
 	o.layers, errs[5] = meter.Int64Counter("retrybudget.second_layers", metric.WithUnit("{layer}"),
-		metric.WithDescription("Other retry layers found, counted once by each client."))
+		metric.WithDescription("Other retry layers found, counted once by each client or server."))
 	o.replicas, errs[6] = meter.Int64Counter("retrybudget.replica.changes", metric.WithUnit("{change}"),
 		metric.WithDescription("Replicas that failover set aside or brought back."))
 	o.down, errs[7] = meter.Int64UpDownCounter("retrybudget.dependency.down", metric.WithUnit("{client}"),
 		metric.WithDescription("Clients that find the dependency down."))
+	o.unacknowledged, errs[8] = meter.Int64Counter("retrybudget.unacknowledged_retries", metric.WithUnit("{attempt}"),
+		metric.WithDescription("Retries of Keyed methods that have never acknowledged a key. Each may repeat a write."))
+	errs[9] = o.server.create(meter)
 	if err := errors.Join(errs[:]...); err != nil {
 		return policy.Observer{}, err
 	}
 	return policy.Observer{
 		OnAttempt: o.onAttempt, OnCall: o.onCall, OnSecondLayer: o.onSecondLayer, OnReplica: o.onReplica, OnDependency: o.onDependency,
+		OnUnacknowledged: o.onUnacknowledged, OnArrival: o.server.onArrival, OnSignal: o.server.onSignal,
 	}, nil
 }
 
@@ -103,6 +108,7 @@ func kind(r *policy.Record) string {
 
 func (o *observer) onCall(ctx context.Context, r policy.Record) {
 	l := o.labels(&r)
+	l.outcome = string(r.Outcome)
 	o.calls.Add(ctx, 1, o.series.of(l).add...)
 	// Each further attribute would multiply a histogram's buckets.
 	byMethod := o.series.of(labels{dependency: l.dependency, method: l.method}).record
@@ -112,6 +118,10 @@ func (o *observer) onCall(ctx context.Context, r policy.Record) {
 
 func (o *observer) onSecondLayer(ctx context.Context, found policy.SecondLayer) {
 	o.layers.Add(ctx, 1, o.series.of(labels{dependency: o.dependencies.bound(found.Dependency), layer: found.Name}).add...)
+}
+
+func (o *observer) onUnacknowledged(ctx context.Context, dependency, method string) {
+	o.unacknowledged.Add(ctx, 1, o.series.of(labels{dependency: o.dependencies.bound(dependency), method: o.methods.bound(method)}).add...)
 }
 
 func (o *observer) onReplica(ctx context.Context, c policy.ReplicaChange) {

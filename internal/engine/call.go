@@ -9,6 +9,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/loops"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
@@ -20,8 +21,10 @@ type Request struct {
 	policy.Request
 	// Stream says that the call has no single request message.
 	Stream bool
-	// IsRetry says that a layer around the transport is making this call as a retry.
-	IsRetry bool
+	// IsRetry says that the call is made for the retry of a layer around the transport, and ByMiddleware that
+	// it is itself the retry of an interceptor there.
+	IsRetry, ByMiddleware bool
+	Unserved              Unserved
 	// InAttempt says that an inner interceptor is making this call, during an attempt on the same dependency.
 	InAttempt bool
 	// KeyChoice is what the caller's options say about the key.
@@ -33,10 +36,11 @@ type Request struct {
 
 // A Target answers the questions about a call that cost too much to answer in every Request.
 type Target interface {
-	// Fingerprint returns a hash of the request message, or nil if it cannot be hashed.
+	loops.Subject
+	// Message returns the request message as the caller gave it, or nil for a stream.
+	Message() any
+	// Fingerprint returns a hash of the request message that holds in any process, or nil if it cannot be hashed.
 	Fingerprint() []byte
-	// Destination returns a hash of the server that the call goes to, and of its headers.
-	Destination() uint64
 	// DurableAck returns where to keep whether this method's last success on this connection was
 	// acknowledged as durable.
 	DurableAck() *atomic.Bool
@@ -73,22 +77,35 @@ type Call struct {
 	// lastRoute is that of the latest attempt, or nil.
 	lastRoute *replica.Route
 	exposure  exposure
+
+	// ownsRun says that run was begun for this call alone.
+	ownsRun bool
+	handler inHandler
+	outerCall
 }
 
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
 func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req Request, now time.Time) error {
-	if req.IsRetry || req.InAttempt {
-		ctx = layer.Begin(ctx, layer.Terms{Retry: req.IsRetry, InAttempt: req.InAttempt})
+	c.client, c.method, c.stream, c.run = client, req.Method, req.Stream, layer.From(ctx)
+	if client.Outer != nil && !c.stream {
+		joinOperation(c, target, c.run, &req, now)
 	}
-	req.Wakes = true
-	c.client, c.ctx, c.method, c.stream, c.run = client, ctx, req.Method, req.Stream, layer.From(ctx)
+	terms := layer.Terms{InAttempt: req.InAttempt, Hidden: joinHandler(ctx, c, target, c.run, &req)}
+	terms.Retry = terms.Hidden || req.IsRetry || req.ByMiddleware && c.operation == nil
+	if c.ownsRun = terms.Retry || terms.InAttempt; c.ownsRun {
+		c.run = layer.Begin(ctx, terms)
+		ctx = c.run
+	}
+	c.ctx, req.Wakes = ctx, true
 	c.machine = *client.Retrier.Begin(ctx, req.Request, now)
 	c.budget = c.machine.Budget()
 	if c.budget.Safety == policy.Confirmed {
 		c.durableAck = target.DurableAck()
 	}
-	if err := chooseKey(c, target, req); err != nil {
-		return err
+	if c.key == "" {
+		if err := chooseKey(c, target, req); err != nil {
+			return err
+		}
 	}
 	// The run around the call may end while the call is in flight, so the write is counted before it is sent.
 	c.countWrite(c.hazard())
@@ -155,6 +172,11 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 	c.Established(sent)
 	c.machine.Responded(sent)
 	route.Responded()
+	c.handler.calls.Answered(c.method, loops.Repeat{})
+	// No layer above can retry a stream that has responded, so it may resume.
+	if c.ownsRun {
+		c.run.Responded()
+	}
 	if k := c.Keeper(); k != nil {
 		k.Delivered.Store(true)
 	}

@@ -1,12 +1,10 @@
 package engine
 
 import (
-	"context"
-	"log/slog"
 	"net"
-	"sync"
 	"sync/atomic"
 
+	"github.com/retrybudget/retrybudget/internal/engine/loops"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -14,26 +12,12 @@ import (
 // A Client is what a transport remembers about one dependency. It is safe for concurrent use.
 type Client struct {
 	Retrier *policy.Retrier
+	// Outer, if not nil, has a request object that is sent again after a failure taken for a retry.
+	Outer *Operations
 
-	methods memo.Map[*keySupport]
-	// secondLayers holds the names of those that have been reported.
-	secondLayers sync.Map
-}
-
-// ReportSecondLayer tells the log and the observers of another retry layer, once for each name.
-func (cl *Client) ReportSecondLayer(ctx context.Context, method, name, advice string) {
-	if _, again := cl.secondLayers.LoadOrStore(name, true); again {
-		return
-	}
-	dependency := cl.Retrier.Budget(ctx, method).Dependency
-	cl.Retrier.Logger().LogAttrs(ctx, slog.LevelWarn, "second retry layer found",
-		slog.String("layer", name), slog.String("dependency", dependency), slog.String("method", method),
-		slog.String("advice", advice))
-	for _, o := range cl.Retrier.Observers() {
-		if o.OnSecondLayer != nil {
-			o.OnSecondLayer(ctx, policy.SecondLayer{Name: name, Dependency: dependency, Method: method, Advice: advice})
-		}
-	}
+	methods  memo.Map[*keySupport]
+	found    layersFound
+	unserved loops.Table
 }
 
 // keySupport is what the answers to a Keyed method have shown about its server's use of keys.

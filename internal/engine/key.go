@@ -132,7 +132,16 @@ func (c *Call) warnIfUnacknowledged() {
 	if c.budget.Safety != policy.Keyed {
 		return
 	}
-	if s := c.client.keySupport(c.method); !s.acknowledged.Load() && !s.warnedOfNoAck.Swap(true) {
+	s := c.client.keySupport(c.method)
+	if s.acknowledged.Load() {
+		return
+	}
+	for _, o := range c.client.Retrier.Observers() {
+		if o.OnUnacknowledged != nil {
+			o.OnUnacknowledged(c.ctx, c.budget.Dependency, c.method)
+		}
+	}
+	if !s.warnedOfNoAck.Swap(true) {
 		c.warn("retrying a Keyed method whose server has never acknowledged a key: a write may be repeated",
 			slog.String("advice", "deduplicate on the server, or set the method's Safety"))
 	}

@@ -89,5 +89,6 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		// This ends the call, and also keeps the handler or the Do around it from being run again.
 		r.Unrepeatable, c.unrepeatable = true, true
 	}
+	c.noteForOperation(r)
 	return c.machine.Fail(sent, r.Failure, now)
 }

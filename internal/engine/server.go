@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"log/slog"
 	"time"
 
 	"google.golang.org/grpc/status"
@@ -11,6 +12,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
 	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
@@ -31,8 +33,13 @@ type Server struct {
 	Scope func(context.Context) (string, error)
 	// Stall, if not nil, has retries refused while the server is stalled.
 	Stall *stall.Detector
+	// Logger is nil for slog.Default.
+	Logger    *slog.Logger
+	Observers []policy.Observer
 
-	fleets memo.Map[*allowance.Bucket]
+	fleets   memo.Map[*allowance.Bucket]
+	logLimit loglimit.Limiter
+	found    layersFound
 }
 
 // An Exchange is one request and its answer, as a transport carries them.
@@ -57,17 +64,23 @@ type Exchange interface {
 // whether the request may be retried, and returns the error to answer with.
 func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.Run) error) error {
 	var timeout time.Duration
+	arrived := time.Now()
 	if deadline, ok := ctx.Deadline(); ok {
-		timeout = max(time.Until(deadline), 1)
+		timeout = max(deadline.Sub(arrived), 1)
 	}
-	terms, err := readTerms(s, e, timeout)
+	fleet := s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
+	isRetry, byEnvoy := wire.ReadRetrySignals(func(name string) []string { return e.Header(name) })
+	a := answer[E]{ctx, s, e, policy.Arrival{Method: e.Method(), Retry: isRetry, AllowanceLevel: fleet.Level(arrived)}}
+	s.noteArrival(ctx, a.arrival, byEnvoy, arrived)
+
+	terms, err := readTerms(s, e, isRetry, timeout)
 	if err != nil {
 		return err
 	}
 	run := layer.Begin(ctx, terms)
 	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}
 	if !s.Stall.Begin(ctx, &run.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
-		return refuseRetry(e)
+		return a.refuseRetry()
 	}
 	returned := false
 	defer func() {
@@ -78,47 +91,69 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 		}
 		// A recovery interceptor around this one may answer a panic with a retryable code.
 		if !returned {
-			e.SendPushback(gatherPushback(run, wire.Pushback{}, nil, time.Now()))
+			a.send(gatherPushback(run, wire.Pushback{}, nil, time.Now()))
 		}
 	}()
-	var opened time.Time
-	if e.Stream() {
-		opened = time.Now()
-	}
 	err = handler(run)
 	returned = true
 	if run.Stall.Refused() {
-		return refuseRetry(e)
+		return a.refuseRetry()
 	}
 
-	fleet := s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
 	if err == nil {
 		fleet.Succeeded(false)
 		return nil
 	}
 	// A stream that has been served for a while is no failed retry, however it ends. Otherwise one restart of
 	// many resumed watches would have them all told that retries are failing.
-	if run.HasResponded() || e.Stream() && time.Since(opened) >= clock.Steady {
+	if run.HasResponded() || e.Stream() && time.Since(arrived) >= clock.Steady {
 		fleet.Succeeded(false)
 		fleet = nil
 	}
-	return answerFailure(s, e, run, fleet, terms.Retry, err)
+	return a.fail(run, fleet, err)
+}
+
+// An answer tells the caller of one request whether it may retry.
+type answer[E Exchange] struct {
+	ctx      context.Context
+	server   *Server
+	exchange E
+	arrival  policy.Arrival
+}
+
+// send adds p to whatever pushback the handler has set by itself.
+func (a answer[E]) send(p wire.Pushback) {
+	all := p.Merge(a.exchange.HandlerPushback(time.Now()))
+	a.exchange.SendPushback(p)
+	if p.RetriesFailing && !p.Stop {
+		a.exchange.SetTrailer(wire.RetriesFailing, wire.Yes)
+	}
+	if all.Stop || all.Spent > 0 {
+		a.stopEnvoy()
+	}
+	a.server.noteSignal(a.ctx, a.arrival, signalOf(all), p.RetriesFailing)
+}
+
+// stopEnvoy repeats a stop in the only form that Envoy obeys.
+func (a answer[E]) stopEnvoy() {
+	if wire.CameThroughEnvoy(func(name string) []string { return a.exchange.Header(name) }) {
+		a.exchange.SetTrailer(wire.EnvoyRateLimited, "true")
+	}
 }
 
 // refuseRetry answers a retry that a stalled server has not run. Stock clients obey the stop. Ours learn from
 // the second trailer that it holds for this replica alone.
-func refuseRetry[E Exchange](e E) error {
-	e.SendPushback(wire.Pushback{Stop: true})
-	e.SetTrailer(wire.Stalled, wire.Yes)
+func (a answer[E]) refuseRetry() error {
+	a.exchange.SendPushback(wire.Pushback{Stop: true})
+	a.exchange.SetTrailer(wire.Stalled, wire.Yes)
+	a.stopEnvoy()
+	a.server.noteSignal(a.ctx, a.arrival, policy.SignalRefused, false)
 	return stall.ErrRefused
 }
 
-// readTerms reads the request's retry signals and its key. timeout is the time that it came with, or zero.
-func readTerms[E Exchange](s *Server, e E, timeout time.Duration) (terms layer.Terms, err error) {
-	terms.Serves = true
-	for _, name := range [...]string{wire.PreviousAttempts, wire.Upstream, wire.MiddlewareAttempt} {
-		terms.Retry = terms.Retry || wire.IsRetrySignal(e.Header(name))
-	}
+// readTerms also reads the request's key. timeout is the time that it came with, or zero.
+func readTerms[E Exchange](s *Server, e E, isRetry bool, timeout time.Duration) (terms layer.Terms, err error) {
+	terms.Serves, terms.Streams, terms.Retry = true, e.Stream(), isRetry
 	if timeout > 0 {
 		terms.Reserve = max(time.Duration(s.ReserveShare*float64(timeout)), s.ReserveLeast)
 	}
@@ -132,9 +167,9 @@ func readTerms[E Exchange](s *Server, e E, timeout time.Duration) (terms layer.T
 	return terms, err
 }
 
-// answerFailure tells the caller of a handler that failed with err whether and when to retry.
+// fail tells the caller of a handler that failed with err whether and when to retry.
 // fleet is nil if the failure says nothing about the fleet's retries.
-func answerFailure[E Exchange](s *Server, e E, run *layer.Run, fleet *allowance.Bucket, isRetry bool, err error) error {
+func (a answer[E]) fail(run *layer.Run, fleet *allowance.Bucket, err error) error {
 	now, st := time.Now(), fault.Status(err)
 	asked, _ := fault.Classification(err)
 	p := gatherPushback(run, asked, st, now)
@@ -143,21 +178,18 @@ func answerFailure[E Exchange](s *Server, e E, run *layer.Run, fleet *allowance.
 	// grpc-java retries any code that comes with a delay, so send one only where a retry is wanted.
 	p.Hinted = p.Hinted && (retryable || asked.Hinted)
 	// A failure with a hint is the server pacing its clients, so it costs the fleet nothing.
-	if fleet != nil && retryable && !p.Hinted && !e.HandlerPushback(now).Hinted {
-		if isRetry {
+	if fleet != nil && retryable && !p.Hinted && !a.exchange.HandlerPushback(now).Hinted {
+		if a.arrival.Retry {
 			fleet.Take(now, allowance.Whole)
 		}
 		// One replica cannot know whether the others are well, so by default it leaves the stop to its clients.
 		p.RetriesFailing = fleet.InOutage(now, allowance.Whole)
-		p.Stop = p.Stop || p.RetriesFailing && s.FleetStops
+		p.Stop = p.Stop || p.RetriesFailing && a.server.FleetStops
 	}
 	if !wire.WorthSending(st.Code(), asked) {
 		return err
 	}
-	e.SendPushback(p)
-	if p.RetriesFailing && !p.Stop {
-		e.SetTrailer(wire.RetriesFailing, wire.Yes)
-	}
+	a.send(p)
 
 	// The hint also goes into the status, as RetryInfo: an answer that reports spent attempts has no other room for it.
 	if p.Hinted && !p.Stop {

@@ -64,7 +64,9 @@ var (
 
 	// budgetFields stand in an entry or a method rule.
 	budgetFields = []*field{
-		criticality, total, timeout, maxAttempts, baseDelay, maxDelay, factor, maxPause,
+		criticality, total, timeout, maxAttempts,
+		define("retriesOff", "RetriesOff", ofDependency, plain(document.Value.Bool), func(b *budget) *bool { return &b.RetriesOff }),
+		baseDelay, maxDelay, factor, maxPause,
 		define("retryOn", "RetryOn", ofRule, codeList, func(b *budget) *[]codes.Code { return &b.RetryOn }),
 		define("exhaustedNeedsHint", "ExhaustedNeedsHint", ofRule, plain(document.Value.Bool),
 			func(b *budget) *bool { return &b.ExhaustedNeedsHint }),

@@ -32,8 +32,9 @@ type Timeline struct {
 // Worst returns the Timeline of a valid budget.
 func Worst(b policy.Budget) Timeline {
 	t := Timeline{Allowed: b.MaxAttempts}
-	if b.Safety == policy.Unsafe {
-		t.Allowed = 1 // an attempt that hangs was sent
+	// An Unsafe attempt that hangs was sent.
+	if b.Safety == policy.Unsafe || b.RetriesOff {
+		t.Allowed = 1
 	}
 	t.Hedged = b.HedgeAfter > 0 && b.Safety == policy.Idempotent && t.Allowed > 1
 

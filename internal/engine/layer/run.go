@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/loops"
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
 	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
@@ -18,11 +19,15 @@ import (
 type Terms struct {
 	// Retry says that the run is someone's retry.
 	Retry bool
+	// Hidden says that the Runs around this one do not know of that retry.
+	Hidden bool
 	// KeepsPushback stops the pushback of the calls made inside from reaching the Runs around this one.
 	// A Do sets it because it acts on that pushback itself, and an optional call because it does not matter.
 	KeepsPushback bool
 	// Serves says that the run is a server's handler, and that Retry comes from its request's headers.
 	Serves bool
+	// Streams says that the request it serves is a stream.
+	Streams bool
 	// InAttempt is set for a call that an inner interceptor makes during an attempt on the same dependency.
 	InAttempt bool
 	// Reserve is how long before the context's deadline retries must end.
@@ -54,6 +59,8 @@ type Run struct {
 	calledDependency atomic.Bool
 	// Stall is begun only in the Run of a server's request. It lives here to save an allocation.
 	Stall stall.Request
+	// calls is used only there too.
+	calls loops.Memory
 
 	mu sync.Mutex
 	// pushback is what the failed calls made inside have said, and hintEnd is when the last of their hints runs out.
@@ -113,6 +120,9 @@ func (r *Run) BeneathRetry() bool {
 	return false
 }
 
+// RetryIsHidden reports whether this very Run has Terms.Hidden.
+func (r *Run) RetryIsHidden() bool { return r != nil && r.terms.Hidden }
+
 // RetryBy returns when the retries of a call with the given deadline must end, so that the server around
 // it still has time to answer. ok is false if no server keeps a reserve, or if the call was detached from
 // the request's deadline. bindsFirst says that the first attempt must end by then as well: after a write that
@@ -147,6 +157,29 @@ func (r *Run) InHandler() bool {
 		r = r.parent
 	}
 	return r != nil
+}
+
+// Calls returns what is remembered of the calls made for the request that the Run is part of. It is nil if there
+// is no such request, or if that is a stream or has ended.
+func (r *Run) Calls() *loops.Memory {
+	for r != nil && !r.terms.Serves {
+		r = r.parent
+	}
+	if r == nil || r.terms.Streams || r.ended.Load() {
+		return nil
+	}
+	return &r.calls
+}
+
+// InOurLoop reports whether a loop of ours may be repeating the calls made here: a Keep, the rerun of a Do, or
+// a call whose attempts run an inner interceptor.
+func (r *Run) InOurLoop() bool {
+	for ; r != nil && !r.terms.Serves; r = r.parent {
+		if r.terms.Retry || r.terms.InAttempt || r.terms.Keeper != nil {
+			return true
+		}
+	}
+	return false
 }
 
 // Keys returns the innermost Deriver, or nil.

@@ -1,16 +1,25 @@
 // Package wire holds the metadata that retrybudget sends and reads. docs/protocol.md specifies it.
 package wire
 
-import "strconv"
+import (
+	"slices"
+	"strconv"
+)
 
 // Request metadata.
 const (
 	Key              = "idempotency-key"
 	PreviousAttempts = "grpc-previous-rpc-attempts"
 	Upstream         = "retry-upstream"
-	// MiddlewareAttempt is the retry signal of go-grpc-middleware's retry interceptor.
-	MiddlewareAttempt = "x-retry-attempt"
+	// EnvoyAttempt counts Envoy's attempts from 1, where the other retry signals count those that came before.
+	EnvoyAttempt = "x-envoy-attempt-count"
 )
+
+// MiddlewareAttempts are the retry signals of go-grpc-middleware's retry interceptor: those of v2 and of v1.
+var MiddlewareAttempts = [...]string{"x-retry-attempt", "x-retry-attempty"}
+
+// envoyTraces are the headers that Envoy adds to a request. Which of them come depends on its settings.
+var envoyTraces = [...]string{EnvoyAttempt, "x-envoy-expected-rq-timeout-ms", "x-envoy-internal", "x-envoy-external-address"}
 
 // Response metadata.
 const (
@@ -27,7 +36,8 @@ const (
 	Stalled = "retry-stalled"
 	// Local says that the server keeps its records in its own process, and whether it may have one for the key.
 	Local = "idempotency-local"
-	// Envoy adds one of these to an answer that it makes itself to shed load.
+	// Envoy adds one of these to an answer that it makes itself to shed load. It does not retry an answer that
+	// has the first.
 	EnvoyRateLimited = "x-envoy-ratelimited"
 	EnvoyOverloaded  = "x-envoy-overloaded"
 )
@@ -44,13 +54,34 @@ const (
 	LocalFree    = "free"
 )
 
-// IsRetrySignal reports whether the values of PreviousAttempts, Upstream or MiddlewareAttempt say that a
-// request is a retry. That takes a positive number, so a malformed value is as good as none.
-func IsRetrySignal(values []string) bool {
+// IsRetrySignal reports whether the values of PreviousAttempts, Upstream or one of MiddlewareAttempts say that
+// a request is a retry. That takes a positive number, so a malformed value is as good as none.
+func IsRetrySignal(values []string) bool { return anyAbove(values, 0) }
+
+func anyAbove(values []string, floor uint64) bool {
 	for _, v := range values {
-		if n, err := strconv.ParseUint(v, 10, 64); err == nil && n > 0 {
+		if n, err := strconv.ParseUint(v, 10, 64); err == nil && n > floor {
 			return true
 		}
 	}
 	return false
+}
+
+// ReadRetrySignals reports whether a request is a retry, and whether Envoy made it one.
+// header returns the values of one of its headers.
+func ReadRetrySignals(header func(name string) []string) (retry, byEnvoy bool) {
+	if anyAbove(header(EnvoyAttempt), 1) {
+		return true, true
+	}
+	for _, name := range [...]string{PreviousAttempts, Upstream, MiddlewareAttempts[0], MiddlewareAttempts[1]} {
+		if IsRetrySignal(header(name)) {
+			return true, false
+		}
+	}
+	return false, false
+}
+
+// CameThroughEnvoy reports whether a request has a header that Envoy adds.
+func CameThroughEnvoy(header func(name string) []string) bool {
+	return slices.ContainsFunc(envoyTraces[:], func(name string) bool { return len(header(name)) > 0 })
 }
