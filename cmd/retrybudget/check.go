@@ -36,6 +36,9 @@ func check(in *input, paths, descriptors []string, strict bool) checkResult {
 				}
 			}
 		}
+		if !report.Failed() {
+			file.Advise(methods.sorted, report)
+		}
 	}
 	r := checkResult{outcome: in.outcome(), files: len(paths)}
 	if strict && len(r.Problems) > 0 {

@@ -11,15 +11,15 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
+	"github.com/retrybudget/retrybudget/internal/config/fileformat"
 	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 )
 
 // A catalog is the methods of some descriptor sets.
 type catalog struct {
-	// idempotent says of each method whether it has an idempotency_level.
-	idempotent map[string]bool
-	sorted     []string
+	byName map[string]fileformat.Method
+	sorted []fileformat.Method
 	// services holds the short names of each service's methods.
 	services map[string][]string
 }
@@ -35,7 +35,7 @@ func descriptorsFlag(flags *flag.FlagSet, purpose string) *[]string {
 
 // catalog returns nil if there are no paths, or if one has an error.
 func (in *input) catalog(paths []string) *catalog {
-	c, ok := &catalog{idempotent: make(map[string]bool), services: make(map[string][]string)}, len(paths) > 0
+	c, ok := &catalog{byName: make(map[string]fileformat.Method), services: make(map[string][]string)}, len(paths) > 0
 	for _, path := range paths {
 		report := in.report(path)
 		c.add(path, report)
@@ -44,8 +44,8 @@ func (in *input) catalog(paths []string) *catalog {
 	if !ok {
 		return nil
 	}
-	c.sorted = slices.Sorted(maps.Keys(c.idempotent))
-	for _, fullMethod := range c.sorted {
+	for _, fullMethod := range slices.Sorted(maps.Keys(c.byName)) {
+		c.sorted = append(c.sorted, c.byName[fullMethod])
 		service, method := descriptor.Split(fullMethod)
 		c.services[service] = append(c.services[service], method)
 	}
@@ -68,18 +68,30 @@ func (c *catalog) add(path string, report *document.Report) {
 		for _, service := range file.GetService() {
 			name := strings.TrimPrefix(file.GetPackage()+"."+service.GetName(), ".")
 			for _, m := range service.GetMethod() {
-				level := m.GetOptions().GetIdempotencyLevel()
-				c.idempotent[document.Printable("/"+name+"/"+m.GetName())] = level != descriptorpb.MethodOptions_IDEMPOTENCY_UNKNOWN
+				fullMethod := document.Printable("/" + name + "/" + m.GetName())
+				c.byName[fullMethod] = fileformat.Method{
+					Name: fullMethod, Stream: m.GetClientStreaming() || m.GetServerStreaming(),
+					Idempotent: m.GetOptions().GetIdempotencyLevel() != descriptorpb.MethodOptions_IDEMPOTENCY_UNKNOWN,
+				}
 			}
 		}
 	}
+}
+
+// find is false for any method if c is nil.
+func (c *catalog) find(name string) (m fileformat.Method, ok bool) {
+	if c != nil {
+		m, ok = c.byName[name]
+	}
+	return m, ok
 }
 
 // require reports an error at line unless pattern matches a method.
 func (c *catalog) require(pattern string, report *document.Report, line int) {
 	// If any method matches, the first one at or after the pattern's prefix does.
 	prefix := strings.TrimSuffix(pattern, "*")
-	if i, _ := slices.BinarySearch(c.sorted, prefix); i < len(c.sorted) && match.Covers(pattern, c.sorted[i]) || report.Full() {
+	i, _ := slices.BinarySearchFunc(c.sorted, prefix, func(m fileformat.Method, prefix string) int { return strings.Compare(m.Name, prefix) })
+	if i < len(c.sorted) && match.Covers(pattern, c.sorted[i].Name) || report.Full() {
 		return
 	}
 	report.Errorf(line, "%s matches no method in the descriptors; %s", pattern, c.mend(prefix))

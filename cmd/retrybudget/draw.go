@@ -99,10 +99,11 @@ func (x explanation) remarks(protoKnown bool) []string {
 			remarks = append(remarks, remark)
 		}
 	}
-	b, retries := x.budget, x.budget.MaxAttempts > 1
+	b, retries := x.budget, x.budget.MaxAttempts > 1 && !x.budget.RetriesOff
 	undeclared := slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool {
 		return s.Name == "safety" && s.Source == fileformat.FromDefault
 	})
+	add(b.RetriesOff, "Retries are off: a call gets one attempt, and a failure tells the layers above to stop.")
 	add(undeclared && !protoKnown, "Safety is idempotent instead if the method has an idempotency_level; see --descriptors.")
 	add(retries && b.Safety == policy.Keyed, "Keyed: a retry repeats a write unless the server deduplicates.")
 	add(retries && b.Safety == policy.Confirmed, "Confirmed: a sent attempt is retried only once the server has said that it deduplicates.")

@@ -10,13 +10,17 @@ import (
 )
 
 var explainCommand = command{
-	name: "explain", operands: "FILE DEPENDENCY [METHOD]", least: 2, most: 3,
+	name: "explain", operands: "FILE [DEPENDENCY [METHOD]]", least: 1, most: 3,
 	about: "Show the budget that a call gets on each call path, where each value came from, and the worst case.\n" +
-		"METHOD is /pkg.Service/Method. Without it, the budget is that of methods with no rule.",
+		"METHOD is /pkg.Service/Method. Without it, the budget is that of methods with no rule.\n" +
+		"Without DEPENDENCY, show a line for each entry and rule of the file.",
 	define: func(flags *flag.FlagSet) func(*input, []string) result {
 		callPath := flags.String("call-path", "", "show only the call path of this `NAME`")
 		descriptors := descriptorsFlag(flags, "for the method's idempotency_level")
 		return func(in *input, operands []string) result {
+			if len(operands) == 1 {
+				return explainFile(in, operands[0], *callPath, in.catalog(*descriptors))
+			}
 			var r explainResult
 			r.explain(in, operands, *callPath, in.catalog(*descriptors))
 			r.outcome = in.outcome()
@@ -91,14 +95,11 @@ func (r *explainResult) explain(in *input, operands []string, callPath string, m
 		return
 	}
 
-	r.Dependency, r.Method = d.Name, method
-	var idempotent bool
-	if methods != nil {
-		idempotent, r.protoKnown = methods.idempotent[method]
-	}
+	described, known := methods.find(method)
+	r.Dependency, r.Method, r.protoKnown = d.Name, method, known
 	for _, e := range entries {
 		x := explanation{CallPath: e.CallPath, Default: e == d.Entries[0]}
-		x.budget, x.Settings = d.Explain(e, method, idempotent)
+		x.budget, x.Settings = d.Explain(e, method, described.Idempotent)
 		x.WorstCase = worstCaseOf(x.budget)
 		if method == "" {
 			for _, rule := range e.Methods {

@@ -64,6 +64,8 @@ type problem struct {
 	Line     int    `json:"line"`
 	Severity string `json:"severity"`
 	Message  string `json:"message"`
+	// Name is that of a warning.
+	Name string `json:"name,omitempty"`
 
 	text string
 }
@@ -79,10 +81,10 @@ func (in *input) outcome() outcome {
 		o.OK = o.OK && !report.Failed()
 		for _, p := range report.Problems() {
 			severity := severityError
-			if p.Warning {
+			if p.Warning != "" {
 				severity = severityWarning
 			}
-			o.Problems = append(o.Problems, problem{p.File, p.Line, severity, p.Message, p.String()})
+			o.Problems = append(o.Problems, problem{p.File, p.Line, severity, p.Message, p.Warning, p.String()})
 		}
 	}
 	return o

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -24,9 +25,10 @@ const (
 const usage = `retrybudget works with retry policy files.
 
 Usage:
-  retrybudget check FILE...                     report errors and warnings
-  retrybudget explain FILE DEPENDENCY [METHOD]  show a budget, its sources and its worst case
-  retrybudget import FILE                       turn a gRPC service config into a policy file
+  retrybudget check FILE...                       report errors and warnings
+  retrybudget explain FILE [DEPENDENCY [METHOD]]  show budgets, their sources and their worst case
+  retrybudget import FILE                         turn a gRPC service config into a policy file
+  retrybudget version                             show this program's version
 
 Each command takes --json and --help. A FILE of - is standard input.
 The exit code is 0 for success, 1 for a problem in the input, and 2 for a wrong command line.
@@ -46,7 +48,7 @@ type result interface {
 	print(stdout, stderr io.Writer)
 }
 
-var commands = []command{checkCommand, explainCommand, importCommand}
+var commands = []command{checkCommand, explainCommand, importCommand, versionCommand}
 
 func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 
@@ -74,6 +76,9 @@ func dispatch(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 		printf(stdout, "%s", usage)
 		return exitOK
 	}
+	if args[0] == "--version" || args[0] == "-version" {
+		return versionCommand.run(args[1:], stdin, stdout, stderr)
+	}
 	var names []string
 	for _, c := range commands {
 		if c.name == args[0] {
@@ -97,7 +102,7 @@ func (c command) run(args []string, stdin io.Reader, stdout, stderr io.Writer) i
 		return exitOK
 	}
 	if err == nil && (len(operands) < c.least || len(operands) > c.most) {
-		err = fmt.Errorf("it takes %s, and got %d arguments", c.operands, len(operands))
+		err = fmt.Errorf("it takes %s, and got %d arguments", cmp.Or(c.operands, "no arguments"), len(operands))
 	}
 	if err != nil {
 		printf(stderr, "retrybudget %s: %s\nSee: retrybudget %[1]s --help\n", c.name, document.Printable(err.Error()))

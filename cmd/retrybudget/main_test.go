@@ -64,6 +64,8 @@ func TestGoldenOutput(t *testing.T) {
 		"explain-write.txt":  {"", "explain " + sample + " ledger bank.v1.Ledger/Charge --call-path Web_Request", 0},
 		"explain-hedged.txt": {"", "explain --call-path webRequest " + sample + " ledger /bank.v1.Ledger/GetBalance", 0},
 		"explain.json":       {"", "explain --json --call-path ScheduledJob " + sample + " ledger /bank.v1.Ledger/Charge", 0},
+		"explain-file.txt":   {"", "explain " + sample, 0},
+		"explain-file.json":  {entry + "    retriesOff: true\n    methods: {/a.B/C: {safety: unsafe}}\n", "explain --json -", 0},
 		"import.txt":         {config, "import -", 0},
 		"import.json":        {config, "import - --json --dependency=ledger", 0},
 	} {
@@ -165,6 +167,15 @@ func TestImportPassesCheck(t *testing.T) {
 	imported := tool(config, "import", "-")
 	require.Equal(t, exitOK, imported.code)
 	assert.Equal(t, exitOK, tool(imported.stdout, "check", "--descriptors", descriptorSet(t, "Ledger"), "-").code)
+
+	for _, config := range []string{
+		config,
+		strings.Replace(config, `"initialBackoff"`, `"maxAttempts": 5, "initialBackoff"`, 1),
+		`{"methodConfig": [{"name": [{}], "timeout": "2s", "hedgingPolicy": {"maxAttempts": 4, "hedgingDelay": "0.3s"}}]}`,
+	} {
+		got := tool(tool(config, "import", "-").stdout, "check", "--strict", "-")
+		assert.Equal(t, exitOK, got.code, got.stdout)
+	}
 }
 
 func TestProblemsInTheInput(t *testing.T) {
@@ -201,7 +212,8 @@ func TestCommandLine(t *testing.T) {
 		"chek":           `did you mean "check"?`,
 		"check":          "it takes FILE...",
 		"check --nope f": "-nope",
-		"explain f":      "it takes FILE DEPENDENCY [METHOD]",
+		"explain":        "it takes FILE [DEPENDENCY [METHOD]]",
+		"version 2":      "it takes no arguments",
 		"import a b":     "it takes FILE,",
 	} {
 		got := tool("", strings.Fields(args)...)
@@ -216,6 +228,13 @@ func TestCommandLine(t *testing.T) {
 		assert.Equal(t, exitOK, got.code, args)
 		assert.Contains(t, got.stdout, says)
 	}
+}
+
+func TestVersion(t *testing.T) {
+	got := tool("", "version")
+	assert.Regexp(t, `^retrybudget \S+, built with go1\.\d+\S*; reads policy files of version 1\n$`, got.stdout)
+	assert.Equal(t, got, tool("", "--version"))
+	assert.Contains(t, tool("", "version", "--json").stdout, `"policyFileVersion": 1`)
 }
 
 type fullDisk struct{}

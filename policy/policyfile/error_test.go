@@ -89,7 +89,7 @@ func TestEachMistakeGetsOneMessageWithItsPlaceAndMend(t *testing.T) {
 		{"two documents", entry + "---\n" + entry, 5, "a second document"},
 		{"tab", "version: 1\nbudgets:\n\t- dependency: a", 3, "indent with spaces"},
 		{"no-break space", strings.Replace(entry, " ", "\u00A0", 1), 1, "replace the no-break space"},
-		{"slashes", "{\n// why\n\"version\": 1\n}", 2, "start a comment with #"},
+		{"slashes", "{\n// why\nversion: 1\n}", 2, "start a comment with #"},
 		{"fence", "```yaml\n" + entry + "```", 1, "remove the Markdown fence"},
 		{"lone star", methods + "      *: {}", 6, `write a lone * as "*"`},
 		{"Latin-1", "# caf\xe9 au lait\n" + entry, 1, "save the file as UTF-8"},

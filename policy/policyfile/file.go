@@ -68,7 +68,8 @@ func (f *File) Dependency(name string) (*policy.Set, error) {
 // What cannot carry over exactly gets a safe value and a comment, so read the result before using it.
 // A method that had no retry gets none.
 //
-// name is only for messages. If dependency is "", it is the first service that the config names.
+// name is only for messages. If dependency is "", it is the first service that the config names,
+// or else "default".
 func ImportServiceConfig(name string, config []byte, dependency string) ([]byte, error) {
 	report := &document.Report{File: name}
 	imported := serviceconfig.Import(config, dependency, report)
@@ -81,7 +82,7 @@ func ImportServiceConfig(name string, config []byte, dependency string) ([]byte,
 func errorsOf(report *document.Report) error {
 	var errs []error
 	for _, p := range report.Problems() {
-		if !p.Warning {
+		if p.Warning == "" {
 			errs = append(errs, &Error{File: p.File, Line: p.Line, Message: p.Message})
 		}
 	}

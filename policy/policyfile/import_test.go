@@ -139,10 +139,12 @@ func TestImportNeverPrintsAFileThatWouldNotLoad(t *testing.T) {
 
 func TestImportRefuses(t *testing.T) {
 	for config, says := range map[string]string{
-		`{"methodConfig": [`:                 "not valid YAML or JSON",
-		`[]`:                                 "must be a mapping",
-		entry:                                "nothing to import",
-		`{"methodConfig": [{"name": [{}]}]}`: "the dependency needs a printable name",
+		`{"methodConfig": [`:                  "not valid YAML or JSON",
+		`[]`:                                  "must be a mapping",
+		entry:                                 "nothing to import",
+		`{"retryPolicy": {"maxAttempts": 3}}`: `retryPolicy belongs to a method's config; wrap it as {"methodConfig": [{"name": [{}], "retryPolicy": ...}]}`,
+		`{"method_config": []}`:               `grpc-go ignores "method_config", so this config gave it no retries; write methodConfig, and each field in it in camelCase`,
+		`[{"serviceConfig": {}}, {"serviceConfig": {}}]`:                                 "has 2 choices of serviceConfig; keep the one",
 		`{"methodConfig": [{"name": [{"method": "C"}]}]}`:                                `:1: the method "C" has no service`,
 		"{\"methodConfig\": [{\"name\": [{}]},\n{\"name\": [{}]}]}":                      ":2: * is named here and on line 1",
 		`{"methodConfig": [{"timeout": 60}]}`:                                            `such as "1.5s", not "60"`,
@@ -154,4 +156,23 @@ func TestImportRefuses(t *testing.T) {
 		_, err := policyfile.ImportServiceConfig("config.json", []byte(config), "")
 		assert.ErrorContains(t, err, says)
 	}
+}
+
+func TestImportTakesAConfigAsItIsFound(t *testing.T) {
+	clean, _ := imported(t, serviceConfig)
+	for name, config := range map[string]string{
+		"a DNS record's choices": `[{"clientLanguage": ["go"], "serviceConfig": ` + serviceConfig + `}]`,
+		"the whole record":       `grpc_config=[{"serviceConfig": ` + serviceConfig + `}]`,
+		"one choice":             `{"serviceConfig": ` + serviceConfig + `}`,
+		"comments": "\uFEFF// The ledger's, from \"ops\".\n" + strings.NewReplacer(
+			`"methodConfig": [`, `"methodConfig": [ // see: http://wiki/a,b`, `"timeout": "4s"`, `/* slow: */ "timeout": "4s"`).Replace(serviceConfig),
+	} {
+		set, _ := imported(t, config)
+		assert.Equal(t, clean.Budgets(), set.Budgets(), name)
+	}
+
+	text, err := policyfile.ImportServiceConfig("config.json", []byte(`{"methodConfig": [{"name": [{}], "timeout": "1s"}]}`), "")
+	require.NoError(t, err)
+	assert.Equal(t, []string{"default"}, parse(t, string(text)).Dependencies())
+	assert.Contains(t, string(text), "names no service")
 }

@@ -35,6 +35,8 @@ func refusals() []refusal {
 		{"nested merges", "x-0: &a0 {}\n" + numbered(80, "x-%[2]d: &a%[2]d {<<: [*a%[1]d, *a%[1]d]}\n") + "<<: *a80\n", "aliases expand"},
 		{"long text", entry + "x-a: &a " + strings.Repeat("x", 100_000) + "\nx-b: [" + strings.Repeat("*a,", 50) + "]", "aliases expand"},
 		{"cycle", "&a {<<: *a}", "refer to themselves"},
+		{"open comments", strings.Repeat(`/* "a" `, 100_000), "must be a mapping"},
+		{"open strings", `"` + strings.Repeat("\\\" //\n", 100_000), "not valid YAML or JSON"},
 		{"depth", strings.Repeat("[", 20_000), "max depth"},
 		{"call paths", entry + numbered(100, "  - {dependency: ledger, callPath: p%[1]d, preset: web request}\n"), "limit of 100 call paths"},
 		{"errors", entry + numbered(5000, "    f%[1]d: 1\n"), "too many errors"},

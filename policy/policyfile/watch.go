@@ -6,7 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
+	"os"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
@@ -50,15 +52,15 @@ func WithObserver(observe func(err error)) WatchOption {
 // symbolic links is seen like any write. A new version counts once two readings in a row agree.
 // One that is missing or wrong is reported once, and the last good policy stays in force.
 //
-// The first half of a YAML file can be a valid file. So a new version is also refused unless it ends
-// as the one in force does: with a line break, or with YAML's end marker, a line of "...". Only that
-// marker, JSON or an atomic rename guards against a writer that stalls between two lines.
+// The first half of a YAML file can be a valid file. So a version that is written in place is also refused
+// unless it ends as the one in force does: with a line break, or with YAML's end marker, a line of "...".
+// Only that marker, JSON or an atomic rename guards against a writer that stalls between two lines.
 func Watch(path, dependency string, target Updater, opts ...WatchOption) (stop func(), err error) {
 	w := &watcher{path: path, dependency: dependency, target: target, interval: time.Second}
 	if err := w.configure(opts); err != nil {
 		return nil, err
 	}
-	first := w.read()
+	first := w.read(reading{})
 	if err := w.load(first); err != nil {
 		return nil, err
 	}
@@ -106,11 +108,19 @@ func (w *watcher) configure(opts []WatchOption) error {
 type reading struct {
 	data []byte
 	err  error
+	// file says which file the path led to. It is nil if there was none.
+	file fs.FileInfo
+	// whole says that the file has had this content ever since it took the place of another, as by a rename.
+	whole bool
 }
 
-func (w *watcher) read() reading {
-	data, err := document.ReadFile(w.path)
-	return reading{data, err}
+func (w *watcher) read(previous reading) reading {
+	var r reading
+	// If a rename comes between these two, the next reading finds another file, and puts that right.
+	r.file, _ = os.Stat(w.path)
+	r.data, r.err = document.ReadFile(w.path)
+	r.whole = !os.SameFile(r.file, previous.file) || previous.whole && r.equal(previous)
+	return r
 }
 
 func (r reading) equal(other reading) bool {
@@ -125,8 +135,10 @@ func (w *watcher) follow(ctx context.Context, handled reading) {
 			return
 		case <-time.After(w.interval):
 		}
-		now := w.read()
-		if now.equal(previous) && !now.equal(handled) {
+		now := w.read(previous)
+		// What was refused as half-written counts anew if it arrives whole.
+		isNew := !now.equal(handled) || now.whole && !handled.whole && !bytes.Equal(now.data, w.inForce)
+		if now.equal(previous) && isNew {
 			handled = now
 			w.report(w.load(now))
 		}
@@ -142,8 +154,8 @@ func (w *watcher) load(r reading) error {
 	if err != nil {
 		return err
 	}
-	if lost := lostEnding(w.inForce, r.data); lost != "" {
-		return &Error{File: w.path, Message: "the file looks half-written; if it is whole, end it with " + lost + " as before"}
+	if lost := lostEnding(w.inForce, r.data); lost != "" && !r.whole {
+		return &Error{File: w.path, Message: "the file looks half-written; if it is whole, end it with " + lost + " as before, or put it in place by a rename"}
 	}
 	set, err := file.Dependency(w.dependency)
 	if err != nil {

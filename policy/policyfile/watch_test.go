@@ -148,6 +148,23 @@ func TestBadFileIsReportedOnceAndChangesNothing(t *testing.T) {
 	})
 }
 
+func TestAFileThatArrivesByRenameNeedsNoEnding(t *testing.T) {
+	for name, ending := range map[string]string{"line break": "", "end marker": "...\n"} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w, next := watch(t, timeoutOf(700)+ending), strings.TrimSpace(timeoutOf(800))
+				w.write(next)
+				require.ErrorContains(t, w.reload(), "half-written")
+
+				require.NoError(t, os.WriteFile(w.path+".new", []byte(next), 0o600))
+				require.NoError(t, os.Rename(w.path+".new", w.path))
+				require.NoError(t, w.reload())
+				assert.Equal(t, 800, w.timeout())
+			})
+		})
+	}
+}
+
 func TestFileIsLeftAloneWhileItIsBeingWritten(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := watch(t, timeoutOf(700), policyfile.WithInterval(100*ms))

@@ -2,6 +2,7 @@
 package document
 
 import (
+	"encoding/json"
 	"io"
 	"os"
 
@@ -30,6 +31,9 @@ func Parse(data []byte, report *Report) (Value, bool) {
 	if len(data) > MaxSize {
 		report.Errorf(0, "the file is over the limit of 1 MiB; split it")
 		return Value{}, false
+	}
+	if plain := withoutComments(data); json.Valid(plain) {
+		data = plain
 	}
 	switch docs, err := decode(data); {
 	case err != nil:

@@ -19,7 +19,8 @@ type Problem struct {
 	File    string
 	Line    int
 	Message string
-	Warning bool
+	// Warning is the name of a warning, and "" for an error.
+	Warning string
 }
 
 func (p Problem) String() string {
@@ -27,8 +28,8 @@ func (p Problem) String() string {
 	if p.Line > 0 {
 		place += ":" + strconv.Itoa(p.Line)
 	}
-	if p.Warning {
-		place += ": warning"
+	if p.Warning != "" {
+		return place + ": warning: " + p.Message + " [" + p.Warning + "]"
 	}
 	return place + ": " + p.Message
 }
@@ -54,9 +55,9 @@ func (r *Report) Errorf(line int, format string, args ...any) {
 	}
 }
 
-// Warnf adds a warning.
-func (r *Report) Warnf(line int, format string, args ...any) {
-	r.add(Problem{Line: line, Message: fmt.Sprintf(format, args...), Warning: true})
+// Warnf adds a warning of the given name.
+func (r *Report) Warnf(line int, name, format string, args ...any) {
+	r.add(Problem{Line: line, Message: fmt.Sprintf(format, args...), Warning: name})
 }
 
 func (r *Report) add(p Problem) bool {

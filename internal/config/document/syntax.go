@@ -20,6 +20,20 @@ const maxSearched = 128 << 10
 // unescapeSlash takes out an escape that JSON has and the YAML parser lacks. Method names are full of it.
 var unescapeSlash = strings.NewReplacer(`\\`, `\\`, `\/`, `/`)
 
+// stringOrComment matches strings too, so that what looks like a comment inside one is passed over.
+// One that is never closed matches to the end, or the search for its end would begin again at each later one.
+var stringOrComment = regexp.MustCompile(`(?s)"(?:[^"\\]|\\.?)*(?:"|$)|//[^\n]*|/\*.*?(?:\*/|$)`)
+
+// withoutComments takes out the comments that people add to JSON, and keeps the lines where they are.
+func withoutComments(data []byte) []byte {
+	return stringOrComment.ReplaceAllFunc(bytes.TrimPrefix(data, []byte("\uFEFF")), func(found []byte) []byte {
+		if found[0] == '"' {
+			return found
+		}
+		return bytes.Repeat([]byte("\n"), bytes.Count(found, []byte("\n")))
+	})
+}
+
 // decode returns the first two documents that are not empty.
 func decode(data []byte) ([]*yaml.Node, error) {
 	if json.Valid(data) {

@@ -11,8 +11,8 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// advisedAttempts is the most that pass without a warning.
-const advisedAttempts = 3
+// AdvisedAttempts is the most that pass without a warning.
+const AdvisedAttempts = 3
 
 // check reports what is wrong with b, the budget at a place, and else what is unwise.
 func (p *parser) check(at place, b policy.Budget) {
@@ -124,10 +124,10 @@ func (p *parser) checkHedge(at place, b policy.Budget) {
 		p.report.Errorf(r.own[hedgeAfter].line, "hedgeAfterMs is only for idempotent methods, and safety is %s on line %d; remove one",
 			s, safetyLine)
 	case asked && isWrite(s):
-		p.report.Warnf(r.own[hedgeAfter].line, "hedgeAfterMs does nothing while safety is %s, from line %d; add safety: idempotent, or remove it",
+		at.warn(p.report, idleHedge, r.own[hedgeAfter].line, "hedgeAfterMs does nothing while safety is %s, from line %d; add safety: idempotent, or remove it",
 			s, safetyLine)
 	case !r.own.has(hedgeAfter) && !isWrite(s) && b.HedgeAfter == 0 && at.entry.own.budget(hedgeAfter).HedgeAfter > 0 && r.own.has(timeout):
-		p.report.Warnf(r.own[timeout].line, "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
+		at.warn(p.report, idleHedge, r.own[timeout].line, "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
 			at.entry.own[hedgeAfter].line)
 	}
 }
@@ -154,21 +154,23 @@ func magnitude(f *field, b *policy.Budget) int64 { return reflect.ValueOf(f.valu
 
 // adviseOnTiming warns only where a number is written, so a preset or an inherited value raises nothing.
 func (p *parser) adviseOnTiming(at place, b policy.Budget) {
-	if at.rule.own.has(maxAttempts) && b.MaxAttempts > advisedAttempts {
-		p.report.Warnf(at.rule.own[maxAttempts].line, "maxAttempts is %d; more than %d add load just when the dependency is failing, so lower it if you can",
-			b.MaxAttempts, advisedAttempts)
+	if at.rule.own.has(maxAttempts) && b.MaxAttempts > AdvisedAttempts {
+		at.warn(p.report, ManyAttempts, at.rule.own[maxAttempts].line, "maxAttempts is %d; more than %d add load just when the dependency is failing, so lower it if you can",
+			b.MaxAttempts, AdvisedAttempts)
 	}
 	line := at.lineOf(timingFields)
 	if line == 0 {
 		return
 	}
+	// The advice is for when retries are on again.
+	b.RetriesOff = false
 	b.Safety, _ = at.dependency.safetyOf(at.rule.Pattern)
 	// Under any other default, the proto still decides for some of the methods.
 	if b.Safety == "" && at.dependency.shared[""].budget(defaultSafety).DefaultSafety == policy.Idempotent {
 		b.Safety = policy.Idempotent
 	}
 	if t := timeline.Worst(b); t.Needed > b.Total {
-		p.report.Warnf(line, "%d attempts of %d ms and their waits can take %d ms, and totalBudgetMs is %d; lower timeoutMs or maxAttempts, or raise the total",
+		at.warn(p.report, AttemptsDoNotFit, line, "%d attempts of %d ms and their waits can take %d ms, and totalBudgetMs is %d; lower timeoutMs or maxAttempts, or raise the total",
 			t.Allowed, b.AttemptTimeout.Milliseconds(), t.Needed.Milliseconds(), b.Total.Milliseconds())
 	}
 }

@@ -34,9 +34,8 @@ type Setting struct {
 // The method "" stands for those that no rule matches. protoIdempotent is what its idempotency_level says.
 func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (policy.Budget, []Setting) {
 	b := d.Set.Lookup(e.CallPath, method)
-	declared, _ := d.safetyOf(method)
 	// The Set knows only the protos that are compiled into this program.
-	b.Safety = match.Safety(declared, protoIdempotent, b.DefaultSafety)
+	b.Safety = d.effectiveSafety(Method{Name: method, Idempotent: protoIdempotent})
 
 	at := place{d, e, e.governing(method)}
 	all := make([]Setting, len(allFields))

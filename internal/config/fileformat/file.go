@@ -39,8 +39,12 @@ type Rule struct {
 	Pattern string
 	Line    int
 
-	own settings
+	own      settings
+	accepted []Warning
 }
+
+// ReachesAllPaths reports whether r has a setting that holds on the dependency's other call paths too.
+func (r *Rule) ReachesAllPaths() bool { return r.own.has(safety) || r.own.has(longLived) }
 
 // Parse returns nil if, and only if, it has added an error to report.
 func Parse(data []byte, report *document.Report) *File {

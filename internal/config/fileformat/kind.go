@@ -41,7 +41,7 @@ func oneOf[T ~string](choices ...T) kind[T] {
 	}
 	return plain(func(v document.Value) (T, bool) {
 		text, ok := v.Text()
-		if i := slices.Index(names, document.Fold(text)); i >= 0 {
+		if i := slices.IndexFunc(names, func(name string) bool { return document.Fold(name) == document.Fold(text) }); i >= 0 {
 			return choices[i], true
 		} else if ok {
 			v.Errorf("unknown %s %q; %s", v.Name, text, document.Suggest(text, names))

@@ -9,7 +9,8 @@ import (
 )
 
 const (
-	version = 1
+	// Version is the newest that Parse reads.
+	Version = 1
 	// maxRules bounds entries and method rules together, since aliases make them cheap to write.
 	maxRules = 50_000
 	// maxEntries bounds a dependency's call paths, since each method's budget is kept for every one.
@@ -62,16 +63,16 @@ func readVersion(root document.Value, fields []document.Value) bool {
 	}
 	v, ok := find(fields, "version")
 	if !ok {
-		root.Errorf(`version is missing; start the file with "version: %d"`, version)
+		root.Errorf(`version is missing; start the file with "version: %d"`, Version)
 		return true
 	}
 	n, ok := v.Int()
 	switch {
-	case ok && n > version:
-		v.Errorf("the file is version %d, and this program reads only version %d; upgrade retrybudget", n, version)
+	case ok && n > Version:
+		v.Errorf("the file is version %d, and this program reads only version %d; upgrade retrybudget", n, Version)
 		return false
-	case ok && n < version:
-		v.Errorf("version must be %d, not %d", version, n)
+	case ok && n < Version:
+		v.Errorf("version must be %d, not %d", Version, n)
 	}
 	return true
 }
@@ -109,8 +110,10 @@ func (p *parser) readEntry(item document.Value) {
 			}
 		case "methods":
 			e.Methods = p.readMethods(v)
+		case AcceptKey:
+			e.accepted = readAccepted(v)
 		default:
-			e.own.read(v, budgetFields, entryKeys...)
+			e.own.read(v, budgetFields, append(entryKeys, AcceptKey)...)
 		}
 	}
 	name, named := readName(item, fields, "dependency", "the name of what is called")
@@ -132,7 +135,7 @@ func (p *parser) add(name string, e *Entry) {
 		d = &Dependency{Name: name, shared: make(map[string]settings)}
 		alike := document.Fold(strings.ReplaceAll(name, ".", ""))
 		if other := p.alike[alike]; other != nil {
-			p.report.Warnf(e.Line, "%q and %q on line %d are two dependencies; if they are one, spell them alike",
+			place{d, e, &e.Rule}.warn(p.report, similarNames, e.Line, "%q and %q on line %d are two dependencies; if they are one, spell them alike",
 				name, other.Name, other.Entries[0].Line)
 		}
 		p.byName[name], p.alike[alike] = d, d
@@ -181,7 +184,11 @@ func (r *Rule) read(v document.Value) {
 		v.Errorf("%s cannot be set for one method; move it to the entry", v.Name)
 		return
 	}
-	r.own.read(v, ruleFields)
+	if v.Name == AcceptKey {
+		r.accepted = readAccepted(v)
+		return
+	}
+	r.own.read(v, ruleFields, AcceptKey)
 }
 
 // read takes v as one of fields. others are the further names that may stand beside it.

@@ -1,6 +1,7 @@
 package fileformat
 
 import (
+	"iter"
 	"slices"
 
 	"github.com/retrybudget/retrybudget/internal/engine/match"
@@ -9,19 +10,14 @@ import (
 
 // resolve turns a dependency's entries into its Set.
 func (p *parser) resolve(d *Dependency) {
-	for _, e := range d.Entries {
-		for _, r := range e.rules() {
-			p.share(d, r)
-		}
+	for at := range d.places() {
+		p.share(d, at.rule)
 	}
 	var budgets []policy.Budget
-	for _, e := range d.Entries {
-		for _, r := range e.rules() {
-			at := place{d, e, r}
-			b := at.budget()
-			p.check(at, b)
-			budgets = append(budgets, b)
-		}
+	for at := range d.places() {
+		b := at.budget()
+		p.check(at, b)
+		budgets = append(budgets, b)
 	}
 	if p.report.Failed() {
 		return
@@ -33,6 +29,18 @@ func (p *parser) resolve(d *Dependency) {
 }
 
 func (e *Entry) rules() []*Rule { return slices.Concat([]*Rule{&e.Rule}, e.Methods) }
+
+func (d *Dependency) places() iter.Seq[place] {
+	return func(yield func(place) bool) {
+		for _, e := range d.Entries {
+			for _, r := range e.rules() {
+				if !yield(place{d, e, r}) {
+					return
+				}
+			}
+		}
+	}
+}
 
 // share notes the settings of r that hold on all call paths, where they must agree.
 func (p *parser) share(d *Dependency, r *Rule) {

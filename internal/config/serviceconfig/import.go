@@ -2,6 +2,7 @@
 package serviceconfig
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"slices"
@@ -43,7 +44,7 @@ type importer struct {
 
 // Import returns nil if, and only if, it has added an error to report.
 func Import(config []byte, dependency string, report *document.Report) *Result {
-	root, ok := document.Parse(config, report)
+	root, ok := document.Parse(bytes.TrimPrefix(config, []byte(dnsPrefix)), report)
 	if !ok {
 		return nil
 	}
@@ -55,7 +56,7 @@ func Import(config []byte, dependency string, report *document.Report) *Result {
 	if dependency = strings.TrimSpace(dependency); dependency == "" {
 		dependency = im.defaultDependency()
 	}
-	if dependency == "" || !document.IsPrintable(dependency) {
+	if !document.IsPrintable(dependency) {
 		report.Errorf(0, "the dependency needs a printable name, and %q is none; give one (the config's first service is the default)", dependency)
 		return nil
 	}
@@ -67,7 +68,7 @@ func Import(config []byte, dependency string, report *document.Report) *Result {
 
 	// The limits on a policy file's size are the way in which this can fail.
 	if own := new(document.Report); fileformat.Parse([]byte(result.Policy), own) == nil {
-		problems := slices.DeleteFunc(own.Problems(), func(p document.Problem) bool { return p.Warning })
+		problems := slices.DeleteFunc(own.Problems(), func(p document.Problem) bool { return p.Warning != "" })
 		report.Errorf(0, "the policy file would not load: %s", problems[0].Message)
 		return nil
 	}
@@ -75,12 +76,13 @@ func Import(config []byte, dependency string, report *document.Report) *Result {
 }
 
 func (im *importer) read(root document.Value) {
-	if _, ok := root.Fields(); !ok {
+	root, ok := im.unwrap(root)
+	if !ok {
 		return
 	}
 	config := readObject(root, &im.notes, "methodConfig", "retryThrottling")
 	if len(config.fields) == 0 {
-		root.Errorf("there is nothing to import: a gRPC service config with retries has methodConfig or retryThrottling")
+		explainEmpty(root)
 	}
 	items, _ := get(config, "methodConfig", document.Value.Items)
 	for _, item := range items {
@@ -154,7 +156,8 @@ func (im *importer) readThrottling(o object) {
 
 func (im *importer) defaultDependency() string {
 	if len(im.services) == 0 {
-		return ""
+		im.notes.add(0, "The config names no service, so the dependency is called default. Give it the name of what is called.")
+		return "default"
 	}
 	first := im.services[0]
 	if slices.ContainsFunc(im.services, func(s string) bool { return s != first }) {
@@ -174,8 +177,8 @@ func (im *importer) noteDifferences() {
 		return
 	}
 	im.notes.add(0, "gRPC's timeout covers all attempts together, so it is totalBudgetMs. An attempt that runs out timeoutMs is retried "+
-		"whatever retryOn says; timeoutMs is 1 ms short of the total, which leaves no time for that. check warns of it: "+
-		"lower timeoutMs where a hung attempt should be retried.")
+		"whatever retryOn says; timeoutMs is 1 ms short of the total, which leaves no time for that, and acceptWarnings says "+
+		"that this is meant. Lower timeoutMs where a hung attempt should be retried.")
 	im.notes.add(0, "A retried write runs twice unless its server deduplicates, and is now retried after response headers too. "+
 		"Give writes safety: confirmed or unsafe. Waits vary by 30%%, not 20%%.")
 	if im.allowance == nil {

@@ -100,6 +100,11 @@ func (w *writer) settings(indent int, r *rule) {
 	if r.attempts == 1 {
 		return
 	}
+	accepted := string(fileformat.AttemptsDoNotFit)
+	if r.attempts > fileformat.AdvisedAttempts {
+		accepted += ", " + string(fileformat.ManyAttempts)
+	}
+	w.line(indent, "%s: [%s]", fileformat.AcceptKey, accepted)
 	// Written even if it is empty, since leaving it out means the default codes.
 	w.line(indent, "retryOn: [%s]", strings.Join(fileformat.CodeNames(r.retryOn), ", "))
 	if r.hedgeAfter > 0 {

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"text/tabwriter"
+
+	"github.com/retrybudget/retrybudget/internal/config/fileformat"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+// An overview is what explain shows of a whole file: a row for each entry and each rule.
+type overview struct {
+	outcome
+	Rows []overviewRow `json:"rows,omitempty"`
+}
+
+type overviewRow struct {
+	Dependency string          `json:"dependency"`
+	CallPath   policy.CallPath `json:"callPath"`
+	// Rule is "" for the methods that have none.
+	Rule      string               `json:"rule"`
+	Settings  []fileformat.Setting `json:"settings"`
+	WorstCase worstCase            `json:"worstCase"`
+
+	budget policy.Budget
+}
+
+func explainFile(in *input, path, callPath string, methods *catalog) overview {
+	var o overview
+	file, report := in.load(path)
+	if file != nil {
+		for _, d := range file.Dependencies {
+			only, _ := d.Entry(callPath) // Not every dependency need have that call path.
+			for _, e := range d.Entries {
+				if callPath == "" || e == only {
+					o.addEntry(d, e, methods)
+				}
+			}
+		}
+		if len(o.Rows) == 0 {
+			report.Errorf(0, "no dependency has the call path %q", callPath)
+		}
+	}
+	if o.outcome = in.outcome(); !o.OK {
+		o.Rows = nil
+	}
+	return o
+}
+
+func (o *overview) addEntry(d *fileformat.Dependency, e *fileformat.Entry, methods *catalog) {
+	// A rule of another entry can set a method's safety here too.
+	patterns := []string{""}
+	for _, other := range d.Entries {
+		for _, r := range other.Methods {
+			if other == e || r.ReachesAllPaths() {
+				patterns = append(patterns, r.Pattern)
+			}
+		}
+	}
+	slices.Sort(patterns)
+	for _, pattern := range slices.Compact(patterns) {
+		row := overviewRow{Dependency: d.Name, CallPath: e.CallPath, Rule: pattern}
+		m, _ := methods.find(pattern)
+		row.budget, row.Settings = d.Explain(e, pattern, m.Idempotent)
+		row.WorstCase = worstCaseOf(row.budget)
+		o.Rows = append(o.Rows, row)
+	}
+}
+
+func (o overview) print(stdout, stderr io.Writer) {
+	o.printProblems(stderr)
+	table := tabwriter.NewWriter(stdout, 0, 0, 2, ' ', 0)
+	for i, row := range o.Rows {
+		b := row.budget
+		if row.Rule == "" {
+			if i > 0 {
+				printf(table, "\n")
+			}
+			printf(table, "%s, %s\n  methods\tsafety\tattempts\ttimeout\ttotal\thedge\tpause\tfails by\n", row.Dependency, row.CallPath)
+		}
+		attempts, hedge, pause := fmt.Sprint(b.MaxAttempts), "-", "-"
+		if b.RetriesOff {
+			attempts = "1 (retries off)"
+		}
+		if row.WorstCase.Hedged {
+			hedge = b.HedgeAfter.String()
+		}
+		if b.MaxPause > 0 {
+			pause = b.MaxPause.String()
+		}
+		printf(table, "  %s\t%s\t%s\t%v\t%v\t%s\t%s\t%v\n",
+			cmp.Or(row.Rule, "with no rule"), b.Safety, attempts, b.AttemptTimeout, b.Total, hedge, pause, duration(row.WorstCase.EndMs))
+	}
+	_ = table.Flush() // into a buffer
+}
