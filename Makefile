@@ -9,9 +9,9 @@ GEN_GRPC      := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 BIN := $(CURDIR)/.bin
 export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
-MODULES := . bench
+MODULES := . bench outside
 
-.PHONY: test lint generate tidy clean-tree bench bench-load bench-cost soak install-check apidiff compat grpc-js
+.PHONY: test lint generate tidy clean-tree bench bench-load bench-cost soak install-check apidiff compat grpc-js outside
 
 test:
 	go test -race ./...
@@ -47,6 +47,9 @@ soak:
 
 grpc-js:
 	cd integration_test/grpcjs && npm ci --ignore-scripts --no-audit --no-fund && RETRYBUDGET_GRPC_JS=1 go test -race -count 1 .
+
+outside:
+	cd outside && go test -race ./...
 
 install-check:
 	.ci/install-check

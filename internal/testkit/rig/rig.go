@@ -130,6 +130,13 @@ func (s *Server) Client(t TB, opts ...grpc.DialOption) testsvc.TestServiceClient
 
 func (s *Server) dial(ctx context.Context, _ string) (net.Conn, error) { return s.DialConn(ctx) }
 
+// Address returns where a running Server listens.
+func (s *Server) Address() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.listener.Addr().String()
+}
+
 // DialConn returns a bare connection to the Server, for a dialer that wraps it.
 func (s *Server) DialConn(ctx context.Context) (net.Conn, error) {
 	s.mu.Lock()

@@ -24,7 +24,7 @@ default_pool_size = %d
 // It returns connection strings for the public schema, through pgbouncer and past it.
 func (p *Postgres) StartPgbouncer(t testing.TB, poolSize int) (pooled, direct string) {
 	t.Helper()
-	program, dir := find(t, "pgbouncer", "/usr/sbin/pgbouncer", "pgbouncer"), Dir(t)
+	program, dir := Find(t, "pgbouncer", "/usr/sbin/pgbouncer", "pgbouncer"), Dir(t)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "settings.ini"), fmt.Appendf(nil, pgbouncerSettings, p.dir, dir, poolSize), 0o644))
 
 	bouncer := &Postgres{Process: Process{t: t, dir: dir, crash: os.Kill}}

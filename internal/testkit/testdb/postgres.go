@@ -23,7 +23,7 @@ type Postgres struct {
 // StartPostgres starts a server with an empty database.
 func StartPostgres(t testing.TB) *Postgres {
 	t.Helper()
-	initdb, err := filepath.EvalSymlinks(find(t, "initdb", "/usr/lib/postgresql/*/bin/initdb", "postgresql"))
+	initdb, err := filepath.EvalSymlinks(Find(t, "initdb", "/usr/lib/postgresql/*/bin/initdb", "postgresql"))
 	require.NoError(t, err)
 	dir := Dir(t)
 	command := func(program string, args ...string) *exec.Cmd {

@@ -1,4 +1,4 @@
-// Package testdb starts throwaway PostgreSQL and Redis servers for this module's tests.
+// Package testdb starts throwaway servers, such as PostgreSQL and Redis, for this module's tests.
 // A test whose server is not installed is skipped, or with RETRYBUDGET_REQUIRE_STORES=1 fails.
 package testdb
 
@@ -29,6 +29,16 @@ type Process struct {
 func (p *Process) launch() {
 	p.t.Cleanup(p.Crash)
 	p.Start()
+}
+
+// Launch starts a program that needs no more care than a file of settings, which it finds in its working
+// directory. It is skipped or failed like a store that is not installed.
+func Launch(t testing.TB, program, file, settings string, ready func() error, args ...string) {
+	t.Helper()
+	path, dir := Find(t, program, "/usr/sbin/"+program, program), Dir(t)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, file), []byte(settings), 0o644))
+	p := &Process{t: t, dir: dir, crash: os.Kill, ready: ready, command: func() *exec.Cmd { return Command(path, args...) }}
+	p.launch()
 }
 
 // Start starts a server that is not running, and waits until it answers.
@@ -79,8 +89,8 @@ func Dir(t testing.TB) string {
 	return dir
 }
 
-// find returns the path of a program: from PATH, or else the last match of elsewhere.
-func find(t testing.TB, program, elsewhere, debianPackage string) string {
+// Find returns the path of a program: from PATH, or else the last match of elsewhere.
+func Find(t testing.TB, program, elsewhere, debianPackage string) string {
 	t.Helper()
 	if path, err := exec.LookPath(program); err == nil {
 		return path

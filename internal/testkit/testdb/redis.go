@@ -25,7 +25,7 @@ type Redis struct {
 // StartRedis starts an empty server. settings are further arguments for it.
 func StartRedis(t testing.TB, settings ...string) *Redis {
 	t.Helper()
-	server, dir := find(t, "redis-server", "", "redis-server"), Dir(t)
+	server, dir := Find(t, "redis-server", "", "redis-server"), Dir(t)
 	r := &Redis{Process: Process{t: t, dir: dir, crash: os.Kill}, Socket: filepath.Join(dir, "socket")}
 	r.command = func() *exec.Cmd {
 		return Command(server, append([]string{
