@@ -9,11 +9,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
+	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 func critical(b *policy.Budget) { b.Criticality = policy.High }
@@ -48,6 +50,14 @@ func TestACallThatFailsIsLoggedWhateverTheDecision(t *testing.T) {
 		"the handler's own Internal": {func(t *testing.T, f *fixture) error {
 			f.Always(rig.Get, retrytest.Fail(codes.Internal))
 			return get(t.Context(), f)
+		}, "DEBUG", "not_retryable", "answered"},
+		"the same after a stream's first message": {func(t *testing.T, f *fixture) error {
+			f.service.OnWatch = onWatch(func(s watchServer) error {
+				assert.NoError(t, s.Send(new(testsvc.WatchResponse)))
+				return status.Error(codes.Internal, "a bug")
+			})
+			_, err := watch(t.Context(), f, 2)
+			return err
 		}, "DEBUG", "not_retryable", "answered"},
 		"cancelled": {func(t *testing.T, f *fixture) error {
 			f.Always(rig.Get, retrytest.Hang())

@@ -98,11 +98,53 @@ func TestABalancersDropIsNotRetried(t *testing.T) {
 	})
 }
 
-// A real HTTP/2 server plays the proxy. It answers once by itself, and then lets gRPC answer.
-func TestAProxysOverloadIsNotRefunded(t *testing.T) {
-	plain := func(code int) http.HandlerFunc {
-		return func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(code) }
+// behindAProxy has a real HTTP/2 server play the proxy. It answers once by itself, and then lets gRPC answer.
+func behindAProxy(t *testing.T, answer http.HandlerFunc) (testsvc.TestServiceClient, *journal) {
+	t.Helper()
+	backend := grpc.NewServer()
+	testsvc.RegisterTestServiceServer(backend, new(rig.Service))
+	var answered atomic.Bool
+	proxy := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if answered.Swap(true) {
+			backend.ServeHTTP(w, r)
+		} else {
+			answer(w, r)
+		}
+	}))
+	proxy.Config.Protocols = new(http.Protocols)
+	proxy.Config.Protocols.SetUnencryptedHTTP2(true)
+	proxy.Start()
+	t.Cleanup(proxy.Close)
+
+	j, budget := new(journal), policy.ScheduledJob()
+	budget.BaseDelay, budget.Allowance.PerSecond = ms, 1e-9
+	conn, err := grpc.NewClient(proxy.Listener.Addr().String(),
+		newClient(t, budget, interceptor.WithObserver(j.observer())).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, conn.Close()) })
+	return testsvc.NewTestServiceClient(conn), j
+}
+
+func plain(code int) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(code) }
+}
+
+func TestAProxysOwnErrorIsAFailure(t *testing.T) {
+	for name, answer := range map[string]http.HandlerFunc{
+		"a reset": func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, "HTTP 500": plain(500),
+	} {
+		for _, h := range []hop{{}, {stream: true}} {
+			t.Run(name+h.method(), func(t *testing.T) {
+				client, j := behindAProxy(t, answer)
+				require.Error(t, h.call(t.Context(), client))
+				assert.Equal(t, []string{"stop/not_retryable"}, j.reasons())
+				assert.Equal(t, policy.OutcomeFailed, j.records()[0].Outcome)
+			})
+		}
 	}
+}
+
+func TestAProxysOverloadIsNotRefunded(t *testing.T) {
 	flagged := func(name string) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Content-Type", "application/grpc")
@@ -119,29 +161,8 @@ func TestAProxysOverloadIsNotRefunded(t *testing.T) {
 		"another header": {flagged("x-envoy-degraded"), true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			backend := grpc.NewServer()
-			testsvc.RegisterTestServiceServer(backend, new(rig.Service))
-			var answered atomic.Bool
-			proxy := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				if answered.Swap(true) {
-					backend.ServeHTTP(w, r)
-				} else {
-					c.answer(w, r)
-				}
-			}))
-			proxy.Config.Protocols = new(http.Protocols)
-			proxy.Config.Protocols.SetUnencryptedHTTP2(true)
-			proxy.Start()
-			defer proxy.Close()
-
-			var j journal
-			budget := policy.ScheduledJob()
-			budget.BaseDelay, budget.Allowance.PerSecond = ms, 1e-9
-			conn, err := grpc.NewClient(proxy.Listener.Addr().String(),
-				newClient(t, budget, interceptor.WithObserver(j.observer())).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()))...)
-			require.NoError(t, err)
-			defer func() { assert.NoError(t, conn.Close()) }()
-			require.NoError(t, get(t.Context(), testsvc.NewTestServiceClient(conn)))
+			client, j := behindAProxy(t, c.answer)
+			require.NoError(t, get(t.Context(), client))
 			require.Equal(t, []string{"retry/retryable", "stop/ok"}, j.reasons())
 			assert.Equal(t, c.refunded, j.records()[1].AllowanceLevel == 1)
 		})

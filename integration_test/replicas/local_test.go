@@ -92,6 +92,19 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 				assert.Empty(t, f.logged("several peers"))
 			})
 		}
+		bubble(t, "and so does an SDK's retry after "+name, func(t *testing.T) {
+			f, l := setup{dial: withFailover, options: []interceptor.Option{interceptor.WithOuterRetries()}}.bank(t, idempotency.NewMemoryStore)
+			for _, r := range f.replicas {
+				r.Script(rig.Charge, fault, fault, fault, fault)
+			}
+			req := &testsvc.ChargeRequest{Account: "a"}
+			for _, fails := range []bool{true, true, false} {
+				_, err := f.Charge(t.Context(), req)
+				require.Equal(t, fails, err != nil, err)
+			}
+			assert.Equal(t, 1, l.of("a"))
+			assert.Equal(t, 1, distinct(peersOf(f.takeRecords())))
+		})
 		bubble(t, "but with one store it moves on after "+name, func(t *testing.T) {
 			f, l := local.bank(t, oneStore())
 			require.NoError(t, pay(t.Context(), f, "earlier"))
