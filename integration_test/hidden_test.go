@@ -137,6 +137,9 @@ func getOf(ctx context.Context, f *fixture, id int) error {
 func TestAHandlersOwnLoop(t *testing.T) {
 	for name, loop := range map[string]func(context.Context, *fixture) error{
 		"around a call": getInALoop,
+		"with a key of its own": func(ctx context.Context, f *fixture) error {
+			return thrice(func() error { return get(ctx, f, idempotency.Key("order-7")) })
+		},
 		"around a Do": func(ctx context.Context, f *fixture) error {
 			return thrice(func() error {
 				return policy.Do(ctx, web(), func(ctx context.Context) error { return get(ctx, f) })
@@ -190,6 +193,14 @@ func TestAHandlersOwnLoop(t *testing.T) {
 	})
 }
 
+type user string
+
+func (u user) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"user": string(u)}, nil
+}
+
+func (user) RequireTransportSecurity() bool { return false }
+
 func TestWhatIsNoLoop(t *testing.T) {
 	poll := func(ctx context.Context, f *fixture) error {
 		f.Script(rig.Get, retrytest.Pass())
@@ -216,6 +227,23 @@ func TestWhatIsNoLoop(t *testing.T) {
 			}
 			return nil
 		}, 9},
+		"equal writes that the caller tells apart": {func(ctx context.Context, f *fixture) error {
+			for _, name := range []string{"first", "second"} {
+				for _, opt := range []grpc.CallOption{idempotency.Key(name), idempotency.Step(name), idempotency.FreshKey()} {
+					assert.Error(t, get(ctx, f, opt))
+				}
+				assert.Error(t, get(metadata.AppendToOutgoingContext(ctx, "idempotency-key", name), f))
+			}
+			return nil
+		}, 8 * 3},
+		"one call for each credential": {func(ctx context.Context, f *fixture) error {
+			assert.Error(t, errors.Join(get(ctx, f, grpc.PerRPCCredentials(user("a"))), get(ctx, f, grpc.PerRPCCredentials(user("b")))))
+			return nil
+		}, 6},
+		"two optional lookups": {func(ctx context.Context, f *fixture) error {
+			assert.Error(t, errors.Join(get(policy.Optional(ctx), f), get(policy.Optional(ctx), f)))
+			return nil
+		}, 6},
 		"a loop that is left the retries": {func(ctx context.Context, f *fixture) error {
 			assert.Error(t, thrice(func() error { return get(ctx, f, interceptor.NoRetry()) }))
 			return nil

@@ -59,6 +59,14 @@ func TestACallThatFailsIsLoggedWhateverTheDecision(t *testing.T) {
 			_, err := watch(t.Context(), f, 2)
 			return err
 		}, "DEBUG", "not_retryable", "answered"},
+		"a healthy stream that reaches its caller's deadline": {func(t *testing.T, f *fixture) error {
+			f.service.OnWatch = feed(1000, 100*ms)
+			_, err := watch(within(t, 550*ms), f, 1000)
+			return err
+		}, "DEBUG", "committed", "canceled"},
+		"too late to begin": {func(t *testing.T, f *fixture) error {
+			return get(within(t, 0), f)
+		}, "DEBUG", "time_used", "canceled"},
 		"cancelled": {func(t *testing.T, f *fixture) error {
 			f.Always(rig.Get, retrytest.Hang())
 			ctx, cancel := context.WithCancel(t.Context())

@@ -3,6 +3,7 @@ package integration_test
 import (
 	"context"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 	"weak"
@@ -12,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/idempotency"
@@ -130,13 +132,40 @@ func TestAnOuterRetryIsRefused(t *testing.T) {
 			require.Len(t, f.Arrivals(rig.Charge), 1)
 			assert.Equal(t, f.Arrivals(rig.Charge)[0].Key, delivery.Key())
 
-			// The loop lasts far longer than an operation is remembered for.
-			err = sdkCharge(t.Context(), f, 8000)
+			err = sdkCharge(t.Context(), f, 12)
 			gaveUp(t, err, policy.Stop, c.reason)
 			assert.Equal(t, codes.Unknown, status.Code(err))
 			assert.Len(t, f.Arrivals(rig.Charge), 2)
 		})
 	}
+	bubble(t, "for as long as its loop lasts, if it would repeat a write", func(t *testing.T) {
+		unsafe, keyed := underAnSDK().start(t, web(safety(policy.Unsafe))), underAnSDK().start(t, web())
+		unsafe.Always(rig.Charge, unavailable)
+		keyed.service.OnCharge = onCharge(withTrailer(errDown, "idempotency-rerun", "never"))
+		for _, f := range []*fixture{unsafe, keyed} {
+			require.Error(t, sdkCharge(t.Context(), f, 8000))
+			assert.Len(t, f.Arrivals(rig.Charge), 1)
+		}
+	})
+	bubble(t, "otherwise for two minutes after a stop", func(t *testing.T) {
+		f, began := underAnSDK().start(t, web()), time.Now()
+		f.Script(rig.Charge, retrytest.PushBack(-1))
+		require.NoError(t, sdkCharge(t.Context(), f, 8000))
+		assert.InDelta(t, 120, time.Since(began).Seconds(), 0.1)
+		assert.Equal(t, 1, distinct(keysOf(f.Arrivals(rig.Charge))))
+	})
+	bubble(t, "if two loops share an object, so that nobody knows whose key it needs", func(t *testing.T) {
+		f, req := underAnSDK().start(t, web()), new(testsvc.ChargeRequest)
+		f.Script(rig.Charge, slices.Repeat([]retrytest.Fault{retrytest.RunThenHang()}, 6)...)
+		inParallel(2, func(int) {
+			_, err := f.Charge(t.Context(), req)
+			assert.Error(t, err)
+			time.Sleep(time.Second)
+			_, err = f.Charge(t.Context(), req)
+			assert.ErrorContains(t, err, "stop (unsafe)")
+		})
+		assert.Len(t, f.Arrivals(rig.Charge), 6)
+	})
 	bubble(t, "beneath a retry", func(t *testing.T) {
 		f := underAnSDK().start(t, web())
 		f.Always(rig.Charge, unavailable)
@@ -191,6 +220,17 @@ func TestWhatIsNoOuterRetry(t *testing.T) {
 			time.Sleep(time.Second)
 		}
 		assert.Equal(t, 121*time.Second, time.Since(began))
+	})
+	t.Run("the same object for another server", func(t *testing.T) {
+		client, req := newClient(t, web(safety(policy.Unsafe)), interceptor.WithOuterRetries()), new(testsvc.ChargeRequest)
+		for _, want := range []error{errDown, nil} {
+			server := rig.ServeTCP(t, &rig.Service{OnCharge: onCharge(fail(want))})
+			conn, err := grpc.NewClient(server.Address(), client.DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+			require.NoError(t, err)
+			_, err = testsvc.NewTestServiceClient(conn).Charge(t.Context(), req)
+			assert.ErrorIs(t, err, want)
+			require.NoError(t, conn.Close())
+		}
 	})
 	bubble(t, "the rerun of a Do", func(t *testing.T) {
 		f := underAnSDK().start(t, web(func(b *policy.Budget) { b.MaxAttempts = 1 }))

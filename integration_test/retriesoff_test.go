@@ -99,6 +99,16 @@ budgets:
 		assert.Len(t, f.Arrivals(rig.Get), 1)
 		assert.Equal(t, []any{"INFO", "WARN"}, column(log.lines(t, "retry decision"), "level"))
 	})
+	bubble(t, "is named by a Keep that it ends", func(t *testing.T) {
+		retrier := newRetrier(t, web(retriesOff))
+		f := start(t, retrier)
+		f.service.OnWatch = feed(1, 0)
+		gaveUp(t, retrier.Keep(t.Context(), func(ctx context.Context, _ func()) error {
+			_, err := watch(ctx, f, 2)
+			gaveUp(t, err, policy.Stop, policy.ReasonRetriesOff)
+			return err
+		}), policy.Stop, policy.ReasonRetriesOff)
+	})
 	bubble(t, "a stream that was opened meanwhile gets its retries back", func(t *testing.T) {
 		f := start(t, web(retriesOff))
 		f.Script(rig.Watch, unavailable.After(time.Second))

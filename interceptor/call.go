@@ -81,6 +81,13 @@ func (r requestTo) Digest() (uint64, bool)   { return message.Digest(r.request) 
 func (r requestTo) Fingerprint() []byte      { return keys.Fingerprint(r.request) }
 func (r requestTo) DurableAck() *atomic.Bool { return r.client.conns.get(r.cc).durableAck(r.method) }
 
+func (r requestTo) Address() string {
+	if r.cc == nil {
+		return ""
+	}
+	return r.cc.Target()
+}
+
 var destinationSeed = maphash.MakeSeed()
 
 // Destination adds up the hashes of the metadata's entries, so that their order does not matter.

@@ -75,6 +75,8 @@ func (o *callOptions) read(opts []grpc.CallOption, req *engine.Request) (firstEr
 			} else {
 				o.deliveries = append(o.deliveries, opt.delivery)
 			}
+		case grpc.PerRPCCredsCallOption:
+			req.OwnCredentials = true
 		case grpc.FailFastCallOption:
 			o.failFast = opt.FailFast
 		case grpc.ForceCodecCallOption, grpc.ForceCodecV2CallOption, grpc.CustomCodecCallOption, grpc.ContentSubtypeCallOption:

@@ -56,13 +56,14 @@ func WithCorrelationID(id func(context.Context) string) Option {
 }
 
 // WithOuterRetries is for a connection whose SDK retries by itself and cannot be told not to. Such a loop sends
-// the same request object again. With this option, a unary call whose object has failed in the last two minutes,
-// and has not changed since, is a retry of that call. It has the same key and one attempt, which the allowance
+// the same request object again. With this option, a unary call whose object has failed at the same target in the
+// last two minutes, and has not changed since, is a retry of that call.
+// It has the same key and one attempt, which the allowance
 // pays for. If Safety, the server or the policy forbids a retry, it is not sent, and fails with the earlier status.
 // After ten such refusals the code is Unknown, to end a loop that has no limit.
 //
 // So do not use a request object again for a new operation: if the last one failed, the new one is taken for
-// its retry. A success, or a final answer such as NotFound, ends the operation.
+// its retry, and a server that deduplicates does not run it. A success, or a final answer such as NotFound, ends the operation.
 func WithOuterRetries() Option { return outerOption{} }
 
 type outerOption struct{}

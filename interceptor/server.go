@@ -142,7 +142,7 @@ func NewServer(opts ...ServerOption) (*Server, error) {
 }
 
 // ServerOptions returns options for grpc.NewServer that install the Server, followed by opts.
-// Interceptors chained in opts run inside it.
+// Interceptors chained in opts run inside it. One from grpc.UnaryInterceptor or grpc.StreamInterceptor runs outside.
 func (s *Server) ServerOptions(opts ...grpc.ServerOption) []grpc.ServerOption {
 	return append([]grpc.ServerOption{grpc.ChainUnaryInterceptor(s.unary), grpc.ChainStreamInterceptor(s.stream)}, opts...)
 }

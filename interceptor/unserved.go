@@ -30,7 +30,7 @@ func (c *call) unserved() engine.Unserved {
 	}
 	c.report(c.ctx, engine.LayerMissingServer,
 		"this call is made by a gRPC handler, whose callers cannot be told to stop retrying; "+
-			"install interceptor.NewServer, before any interceptor that makes calls")
+			"install interceptor.NewServer, before any interceptor that makes calls (one from grpc.UnaryInterceptor always runs first)")
 	request := stream.Context()
 	if request.Err() != nil {
 		return engine.Unserved{}

@@ -42,10 +42,11 @@ groups:
           summary: "A client has spent half its allowance for {{ $labels.retrybudget_dependency }}, so only last attempts are paid for."
 
       # Callers that export no metrics raise this ratio too. Leave out the methods that have such callers.
+      # Streams are left out, since a client counts one only when it ends.
       - alert: RequestsAreAmplified
         for: 10m
         expr: |
-          sum by (retrybudget_method) (rate(retrybudget_server_arrivals_total{retrybudget_method!="other"}[5m]))
+          sum by (retrybudget_method) (rate(retrybudget_server_arrivals_total{retrybudget_method!="other", retrybudget_stream!="true"}[5m]))
             / (sum by (retrybudget_method) (rate(retrybudget_attempts_total{retrybudget_kind!="skipped"}[5m])) > 0) > 1.2
         labels: {severity: ticket}
         annotations:

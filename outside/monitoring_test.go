@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"regexp"
@@ -93,6 +94,24 @@ func misconfigured(t *testing.T, s *scraper) func(context.Context, int) {
 	return func(ctx context.Context, _ int) { assert.NoError(t, get(ctx, client)) }
 }
 
+// watching has clients open streams that stay open, and others that end.
+func watching(t *testing.T, s *scraper) func(context.Context, int) {
+	server := rig.Serve(t, new(rig.Service), s.process(t, "ledger").server().ServerOptions()...)
+	client := server.Client(t, s.process(t, "shop").client(budgetFor("ledger", "")).DialOptions()...)
+	return func(ctx context.Context, tick int) {
+		if tick%25 != 0 {
+			return
+		}
+		stream, err := client.Chat(ctx)
+		require.NoError(t, err)
+		if tick%2 == 0 {
+			require.NoError(t, stream.CloseSend())
+			_, err = stream.Recv()
+			assert.ErrorIs(t, err, io.EOF)
+		}
+	}
+}
+
 var unavailable = retrytest.Fail(codes.Unavailable)
 
 func TestAlerts(t *testing.T) {
@@ -113,6 +132,7 @@ func TestAlerts(t *testing.T) {
 		"1% errors":                 {ledger(1, keyed, get, unavailable, 100), nil},
 		"1% errors, Unsafe writes":  {ledger(1, unsafe, charge, unavailable, 100), nil},
 		"NotFound":                  {ledger(1, keyed, get, retrytest.Fail(codes.NotFound), 1), nil},
+		"streams that stay open":    {watching, nil},
 		"errors that retries hide":  {ledger(1, keyed, get, unavailable, 4), []string{"RetriesAreAddingLoad"}},
 		"one lost reply to a write": {ledger(1, keyed, charge, retrytest.LoseReply(), 20_000), []string{"RetriesMayRepeatWrites"}},
 		"misconfigured":             {misconfigured, []string{"RequestsAreAmplified", "SecondRetryLayer", "RetryPolicyIsStale"}},
@@ -156,7 +176,7 @@ func TestEveryQueryOfTheDashboardFindsData(t *testing.T) {
 	s := record(t, func(t *testing.T, s *scraper) func(context.Context, int) {
 		b := budgetFor("ledger", policy.Keyed)
 		acts := []func(context.Context, int){
-			misconfigured(t, s), ledger(1, b, charge, unavailable, 1)(t, s), ledger(1, b, get, retrytest.PushBack(-1), 1)(t, s),
+			misconfigured(t, s), ledger(1, b, charge, unavailable, 1)(t, s), ledger(1, b, get, retrytest.PushBack(-1), 1)(t, s), watching(t, s),
 		}
 		return func(ctx context.Context, tick int) { acts[tick%len(acts)](ctx, tick) }
 	})

@@ -53,7 +53,8 @@ func (c *Call) decide(f *Failure, now time.Time) verdict {
 // mayRetry decides on a failure that is retryable. The first rule that applies gives the reason.
 func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 	switch {
-	case f.Committed != "":
+	// With retries off, say so: that is why no Keep around the stream opens it again.
+	case f.Committed != "" && c.history.forbidden != ReasonRetriesOff:
 		return stop(f.Committed)
 	case c.couldRepeatWrite(f):
 		return stop(ReasonUnsafe)
@@ -101,12 +102,12 @@ func (c *Call) forbids(f *Failure) Reason {
 	case f.Pushback.RetriesFailing && c.history.kind.retryable() && !f.NeverSent && !c.history.othersWell:
 		// The server speaks only for itself. With no recent success to say otherwise, take it for all replicas.
 		return ReasonServerStop
+	case c.history.kind.retryable() && c.retrier.retriesOff():
+		return ReasonRetriesOff
 	case f.beneath.Stop:
 		return ReasonRetryBelow
 	case f.Dropped:
 		return ReasonDropped
-	case c.history.kind.retryable() && c.retrier.retriesOff():
-		return ReasonRetriesOff
 	default:
 		return ""
 	}

@@ -65,7 +65,8 @@ type SecondLayer struct {
 type Arrival struct {
 	Method string
 	// Retry says that the request is a retry, or is made for one.
-	Retry bool
+	Retry  bool
+	Stream bool
 	// AllowanceLevel is how full the method's fleet allowance is, from 0 to 1.
 	AllowanceLevel float64
 }

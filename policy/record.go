@@ -81,7 +81,7 @@ func (c *Call) outcome(v verdict, err error) Outcome {
 	switch h := &c.history; {
 	case err == nil:
 		return OutcomeOK
-	case v.reason == ReasonCanceled, v.reason == ReasonSuperseded:
+	case v.reason == ReasonCanceled, v.reason == ReasonSuperseded, h.callerLeft:
 		return OutcomeCanceled
 	case h.kind.retryable():
 		return OutcomeFailed

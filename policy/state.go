@@ -114,6 +114,8 @@ type history struct {
 	kind failureKind
 	// unanswered says that no server sent err.
 	unanswered bool
+	// callerLeft says that err is only the caller's deadline, which ended a healthy stream or came before the call.
+	callerLeft bool
 	// lastAnswer is the last error that was more than a timeout.
 	lastAnswer error
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other

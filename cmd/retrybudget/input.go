@@ -26,7 +26,7 @@ func (in *input) read(path string) (data []byte, report *document.Report) {
 	var err error
 	if path == "-" {
 		path = "<stdin>"
-		data, err = io.ReadAll(io.LimitReader(in.stdin, document.MaxSize+1))
+		data, err = document.Read(in.stdin)
 	} else {
 		data, err = document.ReadFile(path)
 	}

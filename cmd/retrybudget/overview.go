@@ -95,4 +95,7 @@ func (o overview) print(stdout, stderr io.Writer) {
 			cmp.Or(row.Rule, "with no rule"), b.Safety, attempts, b.AttemptTimeout, b.Total, hedge, pause, duration(row.WorstCase.EndMs))
 	}
 	_ = table.Flush() // into a buffer
+	if len(o.Rows) > 0 {
+		printf(stdout, "\nA pause can put off the failure until the total. A method with an idempotency_level is idempotent unless the file says otherwise.\n")
+	}
 }

@@ -22,6 +22,7 @@ const (
 	keyLayer      = attribute.Key("retrybudget.layer")
 	keyChange     = attribute.Key("retrybudget.change")
 	keySignal     = attribute.Key("retrybudget.signal")
+	keyStream     = attribute.Key("retrybudget.stream")
 	keyOutcome    = attribute.Key("retrybudget.outcome")
 )
 
@@ -81,14 +82,14 @@ func boundStatus(status string) string {
 
 // labels are the attributes of one series, already bounded. Those that are empty are left out.
 type labels struct {
-	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change, signal string
+	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change, signal, stream string
 }
 
 func (l labels) attributes() []attribute.KeyValue {
 	all := []attribute.KeyValue{
 		keyDependency.String(l.dependency), keyMethod.String(l.method), keyCallPath.String(l.callPath),
 		keyKind.String(l.kind), keyStatus.String(l.status), keyDecision.String(l.decision), keyReason.String(l.reason),
-		keyLayer.String(l.layer), keyOutcome.String(l.outcome), keyChange.String(l.change), keySignal.String(l.signal),
+		keyLayer.String(l.layer), keyOutcome.String(l.outcome), keyChange.String(l.change), keySignal.String(l.signal), keyStream.String(l.stream),
 	}
 	return slices.DeleteFunc(all, func(kv attribute.KeyValue) bool { return kv.Value.AsString() == "" })
 }

@@ -35,6 +35,9 @@ func (s *serverMetrics) onArrival(ctx context.Context, a policy.Arrival) {
 	if l.kind = "first"; a.Retry {
 		l.kind = "retry"
 	}
+	if a.Stream {
+		l.stream = "true"
+	}
 	s.arrivals.Add(ctx, 1, s.series.of(l).add...)
 }
 

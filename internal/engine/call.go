@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -27,6 +28,8 @@ type Request struct {
 	Unserved              Unserved
 	// InAttempt says that an inner interceptor is making this call, during an attempt on the same dependency.
 	InAttempt bool
+	// OwnCredentials says that the call has credentials that other calls on its connection may lack.
+	OwnCredentials bool
 	// KeyChoice is what the caller's options say about the key.
 	KeyChoice keys.Choice
 	// HeaderKeys are the keys that the caller put in the call's headers. InboundKeys are those of the
@@ -39,6 +42,8 @@ type Target interface {
 	loops.Subject
 	// Message returns the request message as the caller gave it, or nil for a stream.
 	Message() any
+	// Address returns the name that the server was dialled by, which the connections of a pool share.
+	Address() string
 	// Fingerprint returns a hash of the request message that holds in any process, or nil if it cannot be hashed.
 	Fingerprint() []byte
 	// DurableAck returns where to keep whether this method's last success on this connection was
@@ -58,8 +63,10 @@ type Call struct {
 	// durableAck is nil unless the method is Confirmed.
 	durableAck *atomic.Bool
 
-	key     string
-	derived keys.Derived
+	// askedKeys is what the caller said about the key.
+	askedKeys keyRequest
+	key       string
+	derived   keys.Derived
 	// deriver is where derived came from. The run's may have changed by the time that the call ends.
 	deriver *keys.Deriver
 	// keyHazard says which reruns would send the write under another key.
@@ -87,6 +94,7 @@ type Call struct {
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
 func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req Request, now time.Time) error {
 	c.client, c.method, c.stream, c.run = client, req.Method, req.Stream, layer.From(ctx)
+	c.askedKeys = keyRequest{req.KeyChoice, strings.Join(req.HeaderKeys, "\n")}
 	if client.Outer != nil && !c.stream {
 		joinOperation(c, target, c.run, &req, now)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/loops"
 	"github.com/retrybudget/retrybudget/policy"
@@ -41,11 +42,13 @@ func joinHandler[T Target](ctx context.Context, c *Call, target T, around *layer
 	// the first answer to any of its calls for it.
 	hiddenRetry = u.IsRetry && (!u.Responds || !h.calls.AnyAnswered())
 
-	h.mayLoop = h.calls != nil && !u.Stream && !c.stream && !req.IsRetry && !req.ByMiddleware && !req.InAttempt && !around.InOurLoop()
+	knownRetry := req.IsRetry || req.ByMiddleware || req.InAttempt
+	canCompare := !c.stream && !req.OwnCredentials && req.KeyChoice.Mode != keys.Fresh
+	h.mayLoop = h.calls != nil && !u.Stream && canCompare && !knownRetry && !around.ExpectsRepeats()
 	if !h.mayLoop || c.operation != nil {
 		return hiddenRetry
 	}
-	if h.repeat = loops.Find(h.calls, c.method, target); !h.repeat.Found() {
+	if h.repeat = loops.Find(h.calls, c.method, c.askedKeys, target); !h.repeat.Found() {
 		return hiddenRetry
 	}
 	if !h.calls.MayBePolling(c.method) {
@@ -65,7 +68,7 @@ func Remember[T Target](c *Call, target T, err error) {
 		h.calls.Answered(c.method, h.repeat)
 	// A budget of one attempt leaves retries to another layer, so a loop around it is no second one.
 	case h.mayLoop && e.Reason != policy.ReasonCanceled && c.budget.MaxAttempts > 1:
-		loops.GaveUp(h.calls, c.method, target)
+		loops.GaveUp(h.calls, c.method, c.askedKeys, target)
 	}
 	if c.client.Outer != nil {
 		rememberOperation(c, target, err, e)

@@ -12,6 +12,12 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
+// A keyRequest is all that a caller has said about a call's key. Equal calls that differ in it are different writes.
+type keyRequest struct {
+	choice     keys.Choice
+	headerKeys string
+}
+
 // chooseKey settles the key of all the call's attempts. The caller's options come first, then its headers,
 // then a key derived from the enclosing handler or Do, then a random one. A key of the caller's own is
 // trusted to be the same on a rerun.

@@ -3,14 +3,12 @@ package engine
 import (
 	"bytes"
 	"reflect"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
@@ -26,15 +24,13 @@ const maxRefusals = 10
 
 // An operation is what the calls of one outer loop have done so far. It does not change once it is stored.
 type operation struct {
-	// These tell a retry from a request object that is used again for something else.
-	fingerprint []byte
-	choice      keys.Choice
-	headerKeys  []string
+	// origin is shared by all the versions of one operation.
+	*origin
 
 	// failure is for the next call's policy.Request.After, but for the hint, which ends at hintEnd.
-	failure policy.Failure
-	hintEnd time.Time
-	// refused counts the calls that were told to stop without being sent.
+	failure           policy.Failure
+	failedAt, hintEnd time.Time
+	// refused counts the calls since then that were told to stop without being sent.
 	refused int
 
 	// These are the Call's fields of the same names.
@@ -47,14 +43,23 @@ type operation struct {
 	tried []string
 }
 
+// An origin is what the first call of an operation asked for. It tells a retry from a request object that is
+// used again for something else.
+type origin struct {
+	fingerprint []byte
+	keys        keyRequest
+}
+
+func (o *origin) equal(other *origin) bool {
+	return o.keys == other.keys && bytes.Equal(o.fingerprint, other.fingerprint)
+}
+
 // outerCall is a call's part in an operation. It is unused unless the Client has Outer.
 type outerCall struct {
 	// operation is that of the calls before this one, or nil.
 	operation *operation
-	// around is the Run that the loop is in, and choice and headerKeys are what the call asked for.
-	around     *layer.Run
-	choice     keys.Choice
-	headerKeys []string
+	// around is the Run that the loop is in.
+	around *layer.Run
 	// sent counts the call's own attempts. last holds what their failures said.
 	sent int
 	last policy.Failure
@@ -62,9 +67,9 @@ type outerCall struct {
 
 // joinOperation looks for the operation that the call repeats, and takes over its state.
 func joinOperation[T Target](c *Call, target T, around *layer.Run, req *Request, now time.Time) {
-	c.around, c.choice, c.headerKeys = around, req.KeyChoice, slices.Clone(req.HeaderKeys)
-	op := c.client.Outer.find(reflect.ValueOf(target.Message()), around, c.method, now)
-	if op == nil || op.choice != req.KeyChoice || !slices.Equal(op.headerKeys, req.HeaderKeys) || !bytes.Equal(op.fingerprint, target.Fingerprint()) {
+	c.around = around
+	op := c.client.Outer.find(placeOf(c, target), now)
+	if op == nil || !op.equal(&origin{target.Fingerprint(), c.askedKeys}) {
 		return
 	}
 	c.operation, c.maybeSent, c.unrepeatable, c.exposure = op, op.maybeSent, op.unrepeatable, op.exposure
@@ -74,11 +79,27 @@ func joinOperation[T Target](c *Call, target T, around *layer.Run, req *Request,
 		c.key, c.keyHazard = op.key, op.keyHazard
 	}
 	// A call that comes back with a new credential is no retry: the server did nothing, and is not failing.
-	if status.Code(op.failure.Err) != codes.Unauthenticated {
-		after := op.failure
-		after.Pushback.Hint = max(op.hintEnd.Sub(now), 0)
-		req.After = &after
+	if status.Code(op.failure.Err) != codes.Unauthenticated || op.failure.Unrepeatable {
+		req.After = op.after(now)
 	}
+}
+
+func placeOf[T Target](c *Call, target T) place {
+	return place{reflect.ValueOf(target.Message()), c.around, c.method, target.Address()}
+}
+
+// after returns the failure as it stands now.
+func (op *operation) after(now time.Time) *policy.Failure {
+	f := op.failure
+	f.Pushback.Hint = max(op.hintEnd.Sub(now), 0)
+	// The object may be a poller's, which must not be refused for ever unless that keeps a write from repeating.
+	if now.Sub(op.failedAt) > operationLife && !op.unrepeatable {
+		f.Pushback.Stop, f.Dropped = false, false
+	}
+	if op.refused >= maxRefusals {
+		f.Err = finalError{f.Err}
+	}
+	return &f
 }
 
 // noteForOperation takes in the result of an attempt that failed.
@@ -92,10 +113,10 @@ func (c *Call) noteForOperation(r *Result) {
 // rememberOperation stores the operation of a call that ended with err, or forgets one that is over.
 // gaveUp is the policy.Error in err, or nil.
 func rememberOperation[T Target](c *Call, target T, err error, gaveUp *policy.Error) {
-	request, code, now := reflect.ValueOf(target.Message()), fault.Status(err).Code(), time.Now()
+	code := fault.Status(err).Code()
 	if err == nil || gaveUp == nil && wire.IsFinal(code) && code != codes.Unauthenticated {
 		if c.operation != nil {
-			c.client.Outer.forget(request, c.around, c.method)
+			c.client.Outer.forget(placeOf(c, target), c.operation.origin)
 		}
 		return
 	}
@@ -104,17 +125,34 @@ func rememberOperation[T Target](c *Call, target T, err error, gaveUp *policy.Er
 	if c.operation != nil {
 		op = *c.operation
 	} else {
-		op.fingerprint, op.choice, op.headerKeys = target.Fingerprint(), c.choice, c.headerKeys
+		op.origin = &origin{target.Fingerprint(), c.askedKeys}
 	}
-	if c.sent == 0 && c.operation != nil {
-		if gaveUp != nil && gaveUp.Decision == policy.Stop {
-			op.noteRefusal()
+	now := time.Now()
+	switch {
+	case c.sent > 0, c.operation == nil:
+		op.takeOver(c, err, gaveUp, now)
+	case gaveUp != nil && gaveUp.Decision == policy.Stop:
+		op.refused++
+	}
+	c.client.Outer.keep(placeOf(c, target), now, func(stored *operation) *operation {
+		if stored != nil && c.budget.Safety != policy.Idempotent {
+			op.meet(stored)
 		}
-		// A read's object may be a poller's, which must not be refused for ever. A write must be, while its loop lasts.
-		c.client.Outer.keep(request, c.around, c.method, &op, c.budget.Safety != policy.Idempotent, now)
-		return
-	}
+		return &op
+	})
+}
 
+// meet takes in the operation that is stored for the same object. If that is another one, two loops are sending
+// one object at once. Nobody can tell whose retry comes next, and so which key it needs, so neither gets one.
+func (op *operation) meet(stored *operation) {
+	if stored.origin != op.origin && stored.equal(op.origin) && (stored.maybeSent || op.maybeSent) {
+		op.maybeSent, op.failure.Unrepeatable = true, true
+		op.origin = new(*op.origin) // Neither loop's success may end it now.
+	}
+}
+
+// takeOver makes op say how call c has failed.
+func (op *operation) takeOver(c *Call, err error, gaveUp *policy.Error, now time.Time) {
 	f := c.last
 	f.Err, f.NeverSent, f.Deduplicated = err, !c.maybeSent, c.deduplicated()
 	f.Pushback.Spent = op.failure.Pushback.Spent + c.sent
@@ -123,17 +161,10 @@ func rememberOperation[T Target](c *Call, target T, err error, gaveUp *policy.Er
 		f.Pushback.Hinted = gaveUp.RetryAfter > 0
 		f.Pushback.Stop = f.Pushback.Stop || gaveUp.Reason == policy.ReasonServerStop
 	}
-	op.failure, op.key, op.keyHazard = f, c.key, c.keyHazard
+	op.failure, op.failedAt, op.refused, op.key, op.keyHazard = f, now, 0, c.key, c.keyHazard
 	op.maybeSent, op.unrepeatable, op.exposure = c.maybeSent, c.unrepeatable, c.exposure
 	if c.lastRoute != nil {
 		op.tried = c.lastRoute.TriedSoFar()
-	}
-	c.client.Outer.keep(request, c.around, c.method, &op, true, now)
-}
-
-func (op *operation) noteRefusal() {
-	if op.refused++; op.refused == maxRefusals {
-		op.failure.Err = finalError{op.failure.Err}
 	}
 }
 

@@ -28,11 +28,18 @@ type Operations struct {
 	swept          time.Time
 }
 
-// An operationID has addresses, since making a weak pointer allocates. It includes the Run so that
-// handlers which share a request object, and the runs of a Do, stay apart.
+// A place is a request object and where it is sent. It includes the Run so that handlers which share an
+// object, and the runs of a Do, stay apart.
+type place struct {
+	request         reflect.Value
+	run             *layer.Run
+	method, address string
+}
+
+// An operationID is a place that keeps nothing alive. It has no weak pointers, since making one allocates.
 type operationID struct {
-	request, run uintptr
-	method       string
+	request, run    uintptr
+	method, address string
 }
 
 type operationEntry struct {
@@ -47,52 +54,56 @@ func (e operationEntry) over(id operationID, now time.Time) bool {
 	return now.After(e.ends) || e.request.Value() == nil || id.run != 0 && e.run.Value() == nil
 }
 
-// idOf is false for a request that has no address of its own.
-func idOf(request reflect.Value, run *layer.Run, method string) (operationID, bool) {
-	if request.Kind() != reflect.Pointer || request.IsNil() || request.Type().Elem().Size() == 0 {
+// id is false for a request that has no address of its own.
+func (p place) id() (operationID, bool) {
+	if p.request.Kind() != reflect.Pointer || p.request.IsNil() || p.request.Type().Elem().Size() == 0 {
 		return operationID{}, false
 	}
-	return operationID{request.Pointer(), reflect.ValueOf(run).Pointer(), method}, true
+	return operationID{p.request.Pointer(), reflect.ValueOf(p.run).Pointer(), p.method, p.address}, true
 }
 
-func (o *Operations) find(request reflect.Value, run *layer.Run, method string, now time.Time) *operation {
+func (o *Operations) find(p place, now time.Time) *operation {
 	if o.size.Load() == 0 {
 		return nil
 	}
-	id, _ := idOf(request, run, method)
+	id, _ := p.id()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.sweepIfDue(now)
+	return o.stored(id, now)
+}
+
+func (o *Operations) stored(id operationID, now time.Time) *operation {
 	if e, ok := o.entries[id]; ok && !e.over(id, now) {
 		return e.operation
 	}
 	return nil
 }
 
-// keep stores op. Without renew it lasts only as long as the one that it replaces.
-func (o *Operations) keep(request reflect.Value, run *layer.Run, method string, op *operation, renew bool, now time.Time) {
-	id, ok := idOf(request, run, method)
+// keep stores what replace makes of the operation that is at p, which may be nil.
+func (o *Operations) keep(p place, now time.Time, replace func(*operation) *operation) {
+	id, ok := p.id()
 	if !ok {
 		return
 	}
-	e := operationEntry{op, weak.Make((*byte)(request.UnsafePointer())), weak.Make(run), now.Add(operationLife)}
+	request, run := weak.Make((*byte)(p.request.UnsafePointer())), weak.Make(p.run)
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.entries == nil {
 		o.entries = make(map[operationID]operationEntry)
 	}
-	if !renew {
-		e.ends = o.entries[id].ends
-	}
-	o.entries[id] = e
+	o.entries[id] = operationEntry{replace(o.stored(id, now)), request, run, now.Add(operationLife)}
 	o.size.Store(int64(len(o.entries)))
 }
 
-func (o *Operations) forget(request reflect.Value, run *layer.Run, method string) {
-	id, _ := idOf(request, run, method)
+// forget drops the operation at p, if that is the one which began with from.
+func (o *Operations) forget(p place, from *origin) {
+	id, _ := p.id()
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	delete(o.entries, id)
+	if e, ok := o.entries[id]; ok && e.origin == from {
+		delete(o.entries, id)
+	}
 	o.size.Store(int64(len(o.entries)))
 }
 

@@ -70,7 +70,7 @@ func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.
 	}
 	fleet := s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
 	isRetry, byEnvoy := wire.ReadRetrySignals(func(name string) []string { return e.Header(name) })
-	a := answer[E]{ctx, s, e, policy.Arrival{Method: e.Method(), Retry: isRetry, AllowanceLevel: fleet.Level(arrived)}}
+	a := answer[E]{ctx, s, e, policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream(), AllowanceLevel: fleet.Level(arrived)}}
 	s.noteArrival(ctx, a.arrival, byEnvoy, arrived)
 
 	terms, err := readTerms(s, e, isRetry, timeout)

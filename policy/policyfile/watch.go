@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"regexp"
+	"runtime"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
@@ -62,12 +64,14 @@ func Watch(path, dependency string, target Updater, opts ...WatchOption) (stop f
 	}
 	first := w.read(reading{})
 	if err := w.load(first); err != nil {
+		w.hold(nil)
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
+		defer w.hold(nil)
 		w.follow(ctx, first)
 	}()
 	return func() { cancel(); <-done }, nil
@@ -81,6 +85,8 @@ type watcher struct {
 	observers        []func(error)
 
 	inForce []byte
+	// held is the file of the last reading.
+	held *os.File
 }
 
 func (w *watcher) configure(opts []WatchOption) error {
@@ -115,12 +121,26 @@ type reading struct {
 }
 
 func (w *watcher) read(previous reading) reading {
+	f, err := os.Open(w.path)
+	defer w.hold(f)
+	if err != nil {
+		return reading{err: err}
+	}
 	var r reading
-	// If a rename comes between these two, the next reading finds another file, and puts that right.
-	r.file, _ = os.Stat(w.path)
-	r.data, r.err = document.ReadFile(w.path)
+	if r.file, r.err = f.Stat(); r.err == nil {
+		r.data, r.err = document.Read(f)
+	}
 	r.whole = !os.SameFile(r.file, previous.file) || previous.whole && r.equal(previous)
 	return r
+}
+
+// hold closes the file that is held, and keeps f open in its place, so that no new file can get its number and pass
+// for it. Windows does not reuse those numbers so soon, and could not rename over a file that is open.
+func (w *watcher) hold(f *os.File) {
+	_ = w.held.Close() // It was only read, and may be nil.
+	if w.held = f; runtime.GOOS == "windows" {
+		_ = f.Close()
+	}
 }
 
 func (r reading) equal(other reading) bool {
@@ -168,18 +188,22 @@ func (w *watcher) load(r reading) error {
 	return nil
 }
 
+// endMarker matches a line of "..." that only comments follow.
+var endMarker = regexp.MustCompile(`\n\.\.\.(\s+#.*)*\s*$`)
+
 // lostEnding names the ending that before has and after lacks, if any.
 func lostEnding(before, after []byte) string {
-	hasEndMarker := func(data []byte) bool { return bytes.HasSuffix(bytes.TrimSpace(data), []byte("\n...")) }
+	// Without their zero bytes, the endings in UTF-16 are those in UTF-8.
+	before, after = bytes.ReplaceAll(before, []byte{0}, nil), bytes.ReplaceAll(after, []byte{0}, nil)
 	// A closing brace ends JSON, or at least a whole value.
 	closed := func(data []byte) bool {
 		data = bytes.TrimRight(data, " \t")
 		return bytes.HasSuffix(data, []byte("\n")) || bytes.HasSuffix(data, []byte("}"))
 	}
 	switch {
-	case hasEndMarker(after):
+	case endMarker.Match(after):
 		return ""
-	case hasEndMarker(before):
+	case endMarker.Match(before):
 		return `a line of "..."`
 	case bytes.HasSuffix(before, []byte("\n")) && !closed(after):
 		return "a line break"

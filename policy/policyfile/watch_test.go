@@ -165,6 +165,30 @@ func TestAFileThatArrivesByRenameNeedsNoEnding(t *testing.T) {
 	}
 }
 
+func TestTwoRenamesBetweenReadings(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watch(t, timeoutOf(700))
+		// A file system may give the second file the number that the first rename has freed.
+		for _, n := range []int{800, 900} {
+			require.NoError(t, os.WriteFile(w.path+".new", []byte(strings.TrimSpace(timeoutOf(n))), 0o600))
+			require.NoError(t, os.Rename(w.path+".new", w.path))
+		}
+		require.NoError(t, w.reload())
+		assert.Equal(t, 900, w.timeout())
+	})
+}
+
+func TestEndingsAsPeopleSaveThem(t *testing.T) {
+	wide := "\xFF\xFE" + strings.Join(strings.Split(timeoutOf(800), ""), "\x00") + "\x00"
+	for next, before := range map[string]string{wide: "", timeoutOf(800) + "... # the end\n\n# of the file\n": "...\n"} {
+		synctest.Test(t, func(t *testing.T) {
+			w := watch(t, timeoutOf(700)+before)
+			w.write(next)
+			assert.NoError(t, w.reload())
+		})
+	}
+}
+
 func TestFileIsLeftAloneWhileItIsBeingWritten(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := watch(t, timeoutOf(700), policyfile.WithInterval(100*ms))

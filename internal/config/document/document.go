@@ -23,8 +23,11 @@ func ReadFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer f.Close() //nolint:errcheck // it was only read
-	return io.ReadAll(io.LimitReader(f, MaxSize+1))
+	return Read(f)
 }
+
+// Read is ReadFile for a file that is open.
+func Read(r io.Reader) ([]byte, error) { return io.ReadAll(io.LimitReader(r, MaxSize+1)) }
 
 // Parse returns the root of the one document in data, or false after it has reported why there is none.
 func Parse(data []byte, report *Report) (Value, bool) {

@@ -171,11 +171,12 @@ func (r *Run) Calls() *loops.Memory {
 	return &r.calls
 }
 
-// InOurLoop reports whether a loop of ours may be repeating the calls made here: a Keep, the rerun of a Do, or
-// a call whose attempts run an inner interceptor.
-func (r *Run) InOurLoop() bool {
+// ExpectsRepeats reports whether a call made here may repeat a failed one with no loop of the handler's. That is
+// so in a Keep, the rerun of a Do and an inner interceptor, and of optional calls, whose failures are ignored.
+func (r *Run) ExpectsRepeats() bool {
 	for ; r != nil && !r.terms.Serves; r = r.parent {
-		if r.terms.Retry || r.terms.InAttempt || r.terms.Keeper != nil {
+		optional := r.terms.KeepsPushback && r.terms.Gate == nil
+		if r.terms.Retry || r.terms.InAttempt || r.terms.Keeper != nil || optional {
 			return true
 		}
 	}

@@ -23,7 +23,12 @@ type Subject interface {
 	Destination() uint64
 }
 
-type identity struct{ method, digest, destination uint64 }
+// An identity has hashes alone. kind is that of the method and the options.
+type identity struct{ kind, digest, destination uint64 }
+
+func kindOf[O comparable](method string, options O) uint64 {
+	return maphash.String(seed, method) + maphash.Comparable(seed, options)
+}
 
 // A Memory holds what became of one request's calls. It is safe for concurrent use, and the zero value is empty.
 // A nil Memory remembers nothing.
@@ -47,17 +52,17 @@ type Repeat struct{ id identity }
 // Found reports whether r is a repeat.
 func (r Repeat) Found() bool { return r.id != identity{} }
 
-// Find looks for a call that gave up and equals this one.
-func Find[S Subject](m *Memory, method string, call S) Repeat {
+// Find looks for a call that gave up and equals this one, options included.
+func Find[S Subject, O comparable](m *Memory, method string, options O, call S) Repeat {
 	if m == nil || m.failed.Load() == nil {
 		return Repeat{}
 	}
-	id := identity{method: maphash.String(seed, method)}
-	if !m.has(func(other identity) bool { return other.method == id.method }) {
+	id := identity{kind: kindOf(method, options)}
+	if !m.has(func(other identity) bool { return other.kind == id.kind }) {
 		return Repeat{}
 	}
 	id.digest, _ = call.Digest()
-	if !m.has(func(other identity) bool { return other.method == id.method && other.digest == id.digest }) {
+	if !m.has(func(other identity) bool { return other.kind == id.kind && other.digest == id.digest }) {
 		return Repeat{}
 	}
 	if id.destination = call.Destination(); !m.has(func(other identity) bool { return other == id }) {
@@ -77,7 +82,7 @@ func (m *Memory) has(match func(identity) bool) bool {
 }
 
 // GaveUp remembers a call that ended on a retryable failure.
-func GaveUp[S Subject](m *Memory, method string, call S) {
+func GaveUp[S Subject, O comparable](m *Memory, method string, options O, call S) {
 	if m == nil {
 		return
 	}
@@ -85,7 +90,7 @@ func GaveUp[S Subject](m *Memory, method string, call S) {
 	if !ok {
 		return
 	}
-	id := identity{maphash.String(seed, method), digest, call.Destination()}
+	id := identity{kindOf(method, options), digest, call.Destination()}
 	m.failed.CompareAndSwap(nil, new(failures))
 	m.forget(id, id)
 }
