@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
@@ -74,13 +75,16 @@ func TestConnectionDown(t *testing.T) {
 func TestRestartOnTCPLosesNothing(t *testing.T) {
 	var (
 		mu   sync.Mutex
-		runs = make(map[string]int)
+		runs = make(map[string][]time.Time) // the deadline of each run, by account
 	)
-	service := &rig.Service{OnCharge: func(_ context.Context, req *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+	// The timeouts are long so that a busy machine cannot make an attempt time out, which would rightly repeat a Keyed call.
+	const calls, attemptTimeout = 250, 20 * time.Second
+	patient := func(b *policy.Budget) { b.AttemptTimeout, b.Total = attemptTimeout, 4*attemptTimeout }
+	service := &rig.Service{OnCharge: func(ctx context.Context, req *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+		deadline, _ := ctx.Deadline()
 		mu.Lock()
-		runs[req.GetAccount()]++
+		runs[req.GetAccount()] = append(runs[req.GetAccount()], deadline)
 		mu.Unlock()
-		time.Sleep(time.Duration(req.GetAmountCents()) * ms)
 		return new(testsvc.ChargeResponse), nil
 	}}
 	serve := func(address string) (*grpc.Server, string) {
@@ -94,9 +98,10 @@ func TestRestartOnTCPLosesNothing(t *testing.T) {
 	}
 	server, address := serve("127.0.0.1:0")
 
+	redial := grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * ms, MaxDelay: 50 * ms}, MinConnectTimeout: attemptTimeout})
 	var conns []*grpc.ClientConn
 	for _, s := range []policy.Safety{policy.Keyed, policy.Unsafe} {
-		conn, err := grpc.NewClient(address, newClient(t, web(safety(s))).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+		conn, err := grpc.NewClient(address, newClient(t, web(safety(s), patient)).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()), redial)...)
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, conn.Close()) })
 		require.NoError(t, get(t.Context(), testsvc.NewTestServiceClient(conn)))
@@ -109,21 +114,28 @@ func TestRestartOnTCPLosesNothing(t *testing.T) {
 
 	var wg sync.WaitGroup
 	wg.Go(func() {
-		inParallel(1000, func(i int) {
-			time.Sleep(time.Duration(i) * ms)
-			req := &testsvc.ChargeRequest{Account: strconv.Itoa(i), AmountCents: int64(i / 2 % 2 * 800)}
+		inParallel(calls, func(i int) {
+			time.Sleep(time.Duration(i) * 2 * ms)
+			req := &testsvc.ChargeRequest{Account: strconv.Itoa(i)}
 			_, err := testsvc.NewTestServiceClient(conns[i%2]).Charge(t.Context(), req)
 			assert.NoError(t, err)
 		})
 	})
-	time.Sleep(900 * ms)
+	time.Sleep(450 * ms)
+	restarted := time.Now()
 	serve(address)
 	wg.Wait()
 
 	mu.Lock()
 	defer mu.Unlock()
-	assert.Len(t, runs, 1000)
-	for account, n := range runs {
-		assert.Equal(t, 1, n, account)
+	assert.Len(t, runs, calls)
+	whole := 0
+	for account, deadlines := range runs {
+		assert.Len(t, deadlines, 1, account)
+		if deadlines[0].Sub(restarted) >= attemptTimeout {
+			whole++
+		}
 	}
+	// Nine calls in ten began before the restart. An attempt that begins during a dial does wait on its own time.
+	assert.Greater(t, whole, calls/2, "waiting for the connection must not use the next attempt's time")
 }
