@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
@@ -98,10 +97,9 @@ func TestRestartOnTCPLosesNothing(t *testing.T) {
 	}
 	server, address := serve("127.0.0.1:0")
 
-	redial := grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 50 * ms, MaxDelay: 50 * ms}, MinConnectTimeout: attemptTimeout})
 	var conns []*grpc.ClientConn
 	for _, s := range []policy.Safety{policy.Keyed, policy.Unsafe} {
-		conn, err := grpc.NewClient(address, newClient(t, web(safety(s), patient)).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()), redial)...)
+		conn, err := grpc.NewClient(address, newClient(t, web(safety(s), patient)).DialOptions(grpc.WithTransportCredentials(insecure.NewCredentials()), quickRedial)...)
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, conn.Close()) })
 		require.NoError(t, get(t.Context(), testsvc.NewTestServiceClient(conn)))
