@@ -87,7 +87,7 @@ func serveAndCharge() error {
 	defer server.Stop()
 
 	budget := policy.WebRequest()           // 3 attempts of 1.5 s within 5 s
-	budget.DefaultSafety = policy.Confirmed // A write is retried only where it cannot run twice.
+	budget.DefaultSafety = policy.Confirmed // Retry a write only if it cannot run twice.
 	retry, err := interceptor.New(budget)
 	if err != nil {
 		return err

@@ -100,7 +100,7 @@ func session(ctx context.Context, pool *pgxpool.Pool, faults *retrytest.Injector
 
 func pay(ctx context.Context, address, account string, orders []string) error {
 	budget := policy.MessageHandler()
-	budget.Dependency, budget.Safety = "ledger", policy.Confirmed
+	budget.Dependency, budget.DefaultSafety = "ledger", policy.Confirmed
 	retry, err := interceptor.New(budget)
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 
+	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/otelretry"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -43,4 +44,21 @@ func ExampleNewObserver() {
 	// retrybudget.call.retries
 	// retrybudget.call.delay
 	// retrybudget.allowance.level
+}
+
+// One observer serves all of a program's clients and servers.
+func Example() {
+	observer, err := otelretry.NewObserver()
+	if err != nil {
+		log.Fatal(err)
+	}
+	retry, err := interceptor.New(policy.WebRequest(), interceptor.WithObserver(observer))
+	if err != nil {
+		log.Fatal(err)
+	}
+	signals, err := interceptor.NewServer(interceptor.WithServerObserver(observer))
+	if err != nil {
+		log.Fatal(err)
+	}
+	_, _ = retry.DialOptions(), signals.ServerOptions() // Give these to grpc.NewClient and grpc.NewServer.
 }
