@@ -22,9 +22,10 @@ func Key(key string) grpc.CallOption { return choose(keys.Given, key) }
 // would repeat it, a handler or a Do that fails after it is not run again.
 func FreshKey() grpc.CallOption { return choose(keys.Fresh, "") }
 
-// Step derives the call's key from name instead of from its request. It is for a request that differs
-// from run to run, say by a timestamp; the server's fingerprint must then leave that field out.
-// Where no key is derived, Step changes nothing.
+// Step derives the call's key from name instead of from its request. Use it for a request that differs from run to
+// run, say by a timestamp; the server's fingerprint must then leave that field out. Also give different steps to
+// equal requests that are different writes, such as those that go to different servers or differ only in their
+// metadata. Where no key is derived, Step changes nothing.
 func Step(name string) grpc.CallOption { return choose(keys.Step, name) }
 
 func choose(mode keys.Mode, value string) grpc.CallOption {

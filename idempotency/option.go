@@ -107,6 +107,10 @@ func WithFingerprint(fingerprint func(ctx context.Context, req proto.Message) ([
 //
 // Zero leaves the handler its caller's context. An attempt that times out then cuts the handler off,
 // perhaps after its effect, and the retry runs it again.
+//
+// The handler runs on the call's goroutine, so GracefulStop waits for it. The reserve of interceptor.NewServer
+// applies only where the caller's deadline is the later limit. Otherwise the handler's own retries can outlast its
+// caller, and the caller's waiting retry may then run it again, with one attempt for each of its calls.
 func WithDetach(limit time.Duration) Option {
 	return option(func(c *config) error {
 		if limit < 0 {
@@ -136,6 +140,10 @@ func WithMaxDetached(handlers int) Option {
 // WithLease sets how long a key stays locked after its server dies. It is also about how long a server
 // may stall, or be cut off from the store, before its handlers lose their keys. A running handler's
 // lease is renewed at each third of it. The default is 10 s, and the least 100 ms.
+//
+// A handler is cancelled, with the cause [ErrLeaseLost], when the store refuses a renewal or a whole lease passes
+// without one. If another call has taken the key over, the first caller gets the record's answer, or Unavailable
+// while there is none.
 func WithLease(lease time.Duration) Option {
 	return option(func(c *config) error {
 		if lease < shortestLease {
@@ -146,7 +154,8 @@ func WithLease(lease time.Duration) Option {
 	})
 }
 
-// WithRetention sets how long a result is kept. A duplicate that comes later runs as a new call.
+// WithRetention sets how long a result is kept. A duplicate that comes later runs as a new call,
+// so make it longer than any caller goes on resubmitting.
 // The default is 24 h, and the least is the lease.
 func WithRetention(retention time.Duration) Option {
 	return option(func(c *config) error {

@@ -36,10 +36,12 @@ var (
 // A duplicate of a running call waits for it. Calls with no key, and methods whose idempotency_level
 // calls them safe to repeat, pass through. Messages must be protobuf.
 //
-// A handler's error is its word on a rerun. Unavailable, ResourceExhausted, DeadlineExceeded, Aborted,
+// A handler's error says whether it may be run again. Unavailable, ResourceExhausted, DeadlineExceeded, Aborted,
 // Unauthenticated, PermissionDenied and [policy.Temporary] release the key, so return them only if there
-// was no effect. Any other error, and a panic, is kept as the result. So is [policy.Permanent], and any
-// error after a downstream write that a rerun would repeat; those tell the client not to retry.
+// was no effect. So does Canceled once the handler's context has ended. Any other error is kept as the result, and
+// so is a ResourceExhausted for a message's size. A panic is kept as Internal, and goes on. [policy.Permanent], and
+// any error after a downstream write that a rerun would repeat, are kept whatever their code, and tell the client
+// not to retry.
 //
 // A server that dies between the effect and the saving of the result leaves the key to be run again,
 // unless both are in one transaction: see [FinishWith].
@@ -47,6 +49,13 @@ var (
 // The handler's context outlives its caller (see [WithDetach]), and ends if its lease is lost.
 // grpc.SetSendCompressor does not work on it; call that from an interceptor further out.
 // Install this one after authentication and authorization, since a replay skips all that lies inside.
+//
+// Messages from gogo, or from protobuf before 1.4, work too. If the program has the method's descriptor, only
+// replies whose type is registered can be replayed. Metadata that is set inside this interceptor is stored and
+// replayed. grpc.ClientSupportedCompressors, like SetSendCompressor, fails on the handler's context.
+//
+// A claim that reaches the store, but whose acknowledgement is lost, locks its key for one lease. Results that
+// could not be saved yet wait in memory, up to 64 MiB in all, and are lost if the process ends.
 func UnaryServerInterceptor(store Store, scope Scope, opts ...Option) (grpc.UnaryServerInterceptor, error) {
 	if store == nil {
 		return nil, errors.New("UnaryServerInterceptor needs a Store, such as NewMemoryStore()")

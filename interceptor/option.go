@@ -55,15 +55,24 @@ func WithCorrelationID(id func(context.Context) string) Option {
 	return retrierOption{policy.WithCorrelationID(id)}
 }
 
-// WithOuterRetries is for a connection whose SDK retries by itself and cannot be told not to. Such a loop sends
-// the same request object again. With this option, a unary call whose object has failed at the same target in the
-// last two minutes, and has not changed since, is a retry of that call.
-// It has the same key and one attempt, which the allowance
-// pays for. If Safety, the server or the policy forbids a retry, it is not sent, and fails with the earlier status.
-// After ten such refusals the code is Unknown, to end a loop that has no limit.
+// WithOuterRetries is for a connection whose SDK retries by itself and cannot be told not to. Such a loop sends the
+// same request object again. With this option, a unary call whose object has failed at the same target in the last
+// two minutes, and has not changed since, is a retry of that call.
 //
-// So do not use a request object again for a new operation: if the last one failed, the new one is taken for
-// its retry, and a server that deduplicates does not run it. A success, or a final answer such as NotFound, ends the operation.
+// The retry has the same key and one attempt, which the allowance pays for, and it waits for what is left of a
+// server's hint. If Safety, the server or the policy forbids a retry, it is not sent, and fails with the earlier
+// status. After ten such refusals the code is Unknown, to end a loop that has no limit. A server's stop signal
+// lapses after two minutes, unless a retry would repeat a write. After Unauthenticated the server is taken to have
+// done nothing, so the retry keeps its key and is free whatever its Safety.
+//
+// Do not use a request object again for a new operation. If the last one failed, the new one is taken for its
+// retry, and a server that deduplicates does not run it. A success, or a final answer such as NotFound, ends the
+// operation. A call is also new if its caller gives it another key, or if it is made in another handler or another
+// run of a Do. Other metadata, or progress in a Keep, does not make it new, since SDKs change headers between their
+// tries.
+//
+// If two calls with one object fail side by side, neither write is retried, because their keys cannot be told
+// apart.
 func WithOuterRetries() Option { return outerOption{} }
 
 type outerOption struct{}

@@ -19,6 +19,10 @@ import (
 // Whether the caller sees each message once is up to next and the server. On a call that is not a
 // server stream of these types, Resume is an InvalidArgument error. For messages from gogo or protobuf
 // before 1.4, let both types be proto.Message, and convert with package protoadapt.
+//
+// A new request gets a new idempotency key. Header keeps returning the first headers that it returned, and Trailer
+// returns the last attempt's. The stream keeps the budget that it began with, and goes on for as long as
+// [policy.Retrier.Keep] describes.
 func Resume[Request, Response proto.Message](next func(request Request, last Response) (Request, bool)) grpc.CallOption {
 	if next == nil {
 		return new(resumeOption)

@@ -24,7 +24,12 @@ import (
 // It is safe for concurrent use.
 //
 // A Server is stalled once five unary requests in a row have outlived their callers. Until a request
-// succeeds in time, it then answers retries with Unavailable and a stop, without running them.
+// succeeds in time, it then answers retries with Unavailable and a stop signal, without running them. The stall
+// also ends with an answer such as NotFound, or a minute after the last late handler returned.
+//
+// Health checks and streams never count towards a stall, although a stream's retries are refused too. Nor does a
+// request that is cancelled with over half its time left, as the loser of a hedge is. A deduplicated write that
+// runs on without its caller counts only once it has taken four times as long as that caller allowed.
 //
 // A handler can send pushback of its own by returning [policy.RetryAfter] or [policy.Permanent].
 type Server struct {
@@ -42,6 +47,10 @@ func (o serverOption) applyServer(s *Server) error { return o(s) }
 // WithReserve sets how long before a request's deadline the retries made for it must end, to leave time
 // to tell the caller not to retry. The reserve is share of the time that the request came with, and no
 // less than least. The default is 0.1 and 100 ms.
+//
+// First attempts keep the whole deadline, unless their retries are off or the handler has made a write that a rerun
+// would repeat. They then leave the reserve too, but get at least half of the remaining time. Work that outlives
+// the handler retries as usual.
 func WithReserve(share float64, least time.Duration) ServerOption {
 	return serverOption(func(s *Server) error {
 		if !(share >= 0 && share < 1) || least < 0 {
@@ -55,6 +64,8 @@ func WithReserve(share float64, least time.Duration) ServerOption {
 // WithFleetAllowance tunes, or turns off, the allowance that the Server keeps for each method on behalf
 // of all its clients. Retries that fail pay from it. While it stays empty, clients are told that retries here
 // are failing, and a [Client] then stops unless it has just had a success, perhaps from another replica.
+//
+// Successes earn tokens. An error with a hint keeps its hint and pays nothing.
 func WithFleetAllowance(a policy.Allowance) ServerOption {
 	return serverOption(func(s *Server) error {
 		s.engine.Fleet = a

@@ -26,7 +26,23 @@ import (
 // repeat one of them. So declare the watched method Idempotent, and do not call progress for a mere greeting:
 // a write that the rerun has yet to make again would get a new key.
 //
-// Each run takes the budget that is in force when it fails, so an Update reaches work that is under way.
+// Keep takes the budget that has no Method, anew at each failure, so an Update reaches work that is under way. If a
+// call inside it uses up its own attempts and fn returns that error, Keep ends too, unless the call only failed to
+// connect. Cancel ctx to end it: Keep learns that a connection was closed only in its next run.
+//
+// What follows a retryable failure depends on the run that failed, and the same holds for interceptor.Resume:
+//   - If it lasted a second, and made progress or was quiet, the attempts and Total are renewed. The next run is
+//     free, and starts after BaseDelay, but at least 10 ms and at most a second.
+//   - If it made progress but broke sooner, they are renewed with one attempt used, and the wait grows with each
+//     such break to at least a second. The retry takes a token, which comes back when it delivers.
+//   - If it could not connect, it uses no attempt or token, but Total runs on. The wait doubles up to a second.
+//   - If it made no progress and ran out an IdleTimeout of a second or more, it uses an attempt, but no time or
+//     token.
+//   - Otherwise it counts as an attempt of any call does.
+//
+// A run is quiet if fn waited a second in Recv with no timeout running, and IdleTimeout did not end it. A run that
+// had no response from a gRPC stream is also quiet if it lasted for Total, so a function that uses another protocol
+// should call progress. Call it for a heartbeat too, if that shows that you are up to date.
 func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progress func()) error) error {
 	var c Call
 	step, err := c.beginLoop(ctx, r, kept)

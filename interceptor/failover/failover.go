@@ -11,6 +11,20 @@
 //
 // It learns from the calls that pass through an interceptor.Client, and reports to that Client's log and
 // observers. Other calls on the connection are balanced too, and avoid the replicas that are set aside.
+//
+// A call through a Client can set a replica aside with a retryable error, a timeout, a lost hedge, or a stream that
+// responds and then breaks within 5 s of its start. An answer such as NotFound counts as a success. Other errors,
+// such as Internal, and cancellations count as neither. If every replica is failing, none is set aside. Each
+// connection judges its replicas by itself, and forgets when it goes idle.
+//
+// A probe is a real call, so failover prefers one that can be retried elsewhere. It uses a stream, an Unsafe write
+// or a call with only one attempt only when a probe is 500 ms overdue, and that call may then fail. A replica that
+// breaks its streams passes each probe and is then set aside again, so it is reported each time. One that leaves
+// the resolver while it is set aside is forgotten without a report.
+//
+// Inner interceptors must pass on the context that they get, or failover cannot tell which replicas a call has
+// tried. Once a Client has seen a memory store on a method, it assumes one for the rest of its life. The children
+// round_robin, least_request_experimental and weighted_round_robin are tested.
 package failover
 
 import (
