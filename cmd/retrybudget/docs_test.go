@@ -25,5 +25,7 @@ func TestDocsShowWhatTheToolDoes(t *testing.T) {
 
 	explained := tool("", "explain", sample, "ledger", "/bank.v1.Ledger/Charge", "--call-path", "web request")
 	require.Equal(t, exitOK, explained.code)
-	assert.Contains(t, doc(t, "cli.md"), explained.stdout)
+	drawing := regexp.MustCompile("(?s)```text\n( +Worst case.*?)```").FindStringSubmatch(doc(t, "cli.md"))
+	require.NotNil(t, drawing)
+	assert.Contains(t, explained.stdout, drawing[1])
 }
