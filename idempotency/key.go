@@ -5,6 +5,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/keyopt"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 )
@@ -27,6 +28,14 @@ func FreshKey() grpc.CallOption { return choose(keys.Fresh, "") }
 // equal requests that are different writes, such as those that go to different servers or differ only in their
 // metadata. Where no key is derived, Step changes nothing.
 func Step(name string) grpc.CallOption { return choose(keys.Step, name) }
+
+// StepKey is [Step] for a write that carries its key in another way: in the
+// parameters of a vendor's SDK, or in the Idempotency-Key of an HTTP request whose body differs from run to run.
+// Each run of a policy.Do gets the same key for the same name, and so does each run of a handler whose
+// writes have derived keys. Asking again in one run is a further write, and gives another key.
+//
+// Anywhere else the key is random, and a handler that fails after asking for it tells its caller not to retry.
+func StepKey(ctx context.Context, name string) (string, error) { return engine.StepKey(ctx, name) }
 
 func choose(mode keys.Mode, value string) grpc.CallOption {
 	return keyopt.Option{Choice: keys.Choice{Mode: mode, Value: value}}

@@ -138,7 +138,7 @@ func (c *call) result(a *attempt, e ending) engine.Result {
 	case c.cc.GetState() == connectivity.Ready:
 		r.Dropped = droppedByBalancer(e.err)
 	default:
-		r.DownFor = c.client.conns.get(c.cc).dialFailed(time.Now(), c.total)
+		r.DownFor = c.client.conns.get(c.cc).dialFailures.Failed(time.Now(), c.total)
 	}
 	return r
 }

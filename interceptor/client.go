@@ -9,7 +9,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -18,8 +17,6 @@ import (
 type Client struct {
 	engine engine.Client
 	conns  connections
-	// handlerShapes says which of the methods that this process serves are streams.
-	handlerShapes memo.Map[engine.Unserved]
 	// replayBytes is what all streams keep for their retries.
 	replayBytes atomic.Int64
 }

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
+	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/memo"
 )
@@ -57,30 +58,17 @@ type connection struct {
 	// durableAcks says, for each Confirmed method, whether its last OK answer was acknowledged as durable.
 	durableAcks memo.Map[*atomic.Bool]
 
-	failing      atomic.Bool
-	mu           sync.Mutex
-	dialFailures clock.Streak
+	dialFailures engine.DialFailures
 }
 
 func (c *connection) durableAck(method string) *atomic.Bool {
 	return c.durableAcks.Get(method, func(string) *atomic.Bool { return new(atomic.Bool) })
 }
 
-// dialFailed returns how long dialling has failed without a pause of gap.
-func (c *connection) dialFailed(now time.Time, gap time.Duration) time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.failing.Swap(true) {
-		c.dialFailures = clock.Streak{}
-	}
-	c.dialFailures.Extend(now, gap)
-	return c.dialFailures.Length(now, gap)
-}
-
 // dialled ends a streak of dial failures.
 func (c *connection) dialled() {
-	if c != nil && c.failing.Load() {
-		c.failing.Store(false)
+	if c != nil {
+		c.dialFailures.Succeeded()
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/unserved"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
@@ -27,7 +28,7 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	if len(keys) > 0 {
 		req.HeaderKeys, req.InboundKeys = keys, metadata.ValueFromIncomingContext(c.ctx, wire.Key)
 	}
-	req.ByMiddleware, req.Unserved = c.underMiddleware(), c.unserved()
+	req.ByMiddleware, req.Unserved = c.underMiddleware(), unserved.Find(c.ctx)
 	req.IsRetry = c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
 }
 

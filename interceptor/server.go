@@ -3,7 +3,6 @@ package interceptor
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"time"
 
@@ -14,7 +13,6 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/stall"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -52,13 +50,7 @@ func (o serverOption) applyServer(s *Server) error { return o(s) }
 // would repeat. They then leave the reserve too, but get at least half of the remaining time. Work that outlives
 // the handler retries as usual.
 func WithReserve(share float64, least time.Duration) ServerOption {
-	return serverOption(func(s *Server) error {
-		if !(share >= 0 && share < 1) || least < 0 {
-			return fmt.Errorf("WithReserve needs a share from 0 to below 1 and a time that is not negative, not %v and %v", share, least)
-		}
-		s.engine.ReserveShare, s.engine.ReserveLeast = share, least
-		return nil
-	})
+	return serverOption(func(s *Server) error { return s.engine.SetReserve(share, least) })
 }
 
 // WithFleetAllowance tunes, or turns off, the allowance that the Server keeps for each method on behalf
@@ -137,7 +129,8 @@ func WithServerObserver(o policy.Observer) ServerOption {
 
 // NewServer returns a Server. Install it before any interceptor that makes calls or deduplicates.
 func NewServer(opts ...ServerOption) (*Server, error) {
-	s := &Server{engine: engine.Server{ReserveShare: 0.1, ReserveLeast: 100 * time.Millisecond, Stall: new(stall.Detector)}}
+	s := new(Server)
+	s.engine.SetDefaults()
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("a ServerOption is nil")

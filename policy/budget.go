@@ -10,12 +10,13 @@ import (
 // A Budget bounds the calls to one dependency from one call path. The zero value is not valid:
 // start from a preset and change what you know better.
 type Budget struct {
-	// Dependency names what is called, in logs and metrics. The default is the gRPC service's name.
+	// Dependency names what is called, in logs and metrics. The default is the gRPC service's name, or "http".
 	Dependency string
 	// CallPath says who is waiting. In a [Set], [WithCallPath] chooses between budgets by it.
 	CallPath CallPath
 	// Method limits the budget, in a [Set], to "/pkg.Service/Method" or to the methods that match
-	// a pattern ending in "*". Empty means every method.
+	// a pattern ending in "*". Empty means every method. For HTTP, put the request's method or ANY before
+	// its path: "POST /v1/charges", "ANY /v1/reports/*".
 	Method string
 	// Criticality is how much a failure hurts. The zero value is Medium.
 	Criticality Criticality
@@ -47,12 +48,17 @@ type Budget struct {
 	RetryOn []codes.Code
 	// ExhaustedNeedsHint retries ResourceExhausted only if the server says how long to wait.
 	ExhaustedNeedsHint bool
+	// RetryStatuses is RetryOn for HTTP, and lists statuses from 400 to 599. Nil means 408, 429 and every 5xx
+	// but 501, 505, 506, 508, 510 and 511, which no retry can mend.
+	RetryStatuses []int
 
 	// Safety says when repeating a call is safe. It overrides the proto's idempotency_level, so set it
 	// in a budget that has a Method. If unset, a method is Idempotent when its idempotency_level says so,
 	// and otherwise has DefaultSafety. In a Set it holds on every call path.
 	Safety Safety
 	// DefaultSafety is for the methods that neither Safety nor the proto describes. Zero means Keyed.
+	// Over HTTP, GET, HEAD, OPTIONS, PUT and DELETE describe themselves as Idempotent. For any other request
+	// zero means Unsafe, or Keyed if its caller has set Idempotency-Key.
 	// The budgets of a Set that give it must agree. [Do] has no method, so it does not apply there.
 	DefaultSafety Safety
 	// LongLived lets a stream wait for its first response without a timeout, as a quiet watch must.

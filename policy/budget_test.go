@@ -70,7 +70,7 @@ func TestValidateNamesTheField(t *testing.T) {
 		"HedgeAfter is only for idempotent methods, and Safety is keyed": func(b *policy.Budget) {
 			b.Method, b.HedgeAfter, b.Safety = "/a.B/C", time.Second, policy.Keyed
 		},
-		`Method must be /pkg.Service/Method, or the start of one and then *, not "Charge"`: func(b *policy.Budget) { b.Method = "Charge" },
+		`Method must be /pkg.Service/Method, or the start of one and then *, or for HTTP like POST /v1/orders/*, not "Charge"`: func(b *policy.Budget) { b.Method = "Charge" },
 	} {
 		assert.EqualError(t, web(change).Validate(), want)
 	}

@@ -57,8 +57,12 @@ func (r *Retrier) Begin(ctx context.Context, req Request, now time.Time) *Call {
 }
 
 func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time) {
-	c.retrier, c.ctx, c.run, c.method, c.start, c.wakes = r, ctx, layer.From(ctx), req.Method, now, req.Wakes
+	c.retrier, c.ctx, c.run, c.start, c.wakes = r, ctx, layer.From(ctx), now, req.Wakes
 	c.adopt(req)
+	if req.Path != "" {
+		req.Method = c.budget.Method
+	}
+	c.method = req.Method
 	c.run.NoteCall(&r.gate)
 	r.warnIfUnmet(ctx, c.budget, req)
 	if c.after = req.After; c.after != nil {
@@ -71,7 +75,7 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 
 // adopt gives the call the budget that is in force now.
 func (c *Call) adopt(req Request) {
-	b := c.retrier.lookup(c.ctx, req.Method)
+	b := c.retrier.set.Load().lookupRequest(callPathOf(c.ctx), req)
 	c.budget, c.limits = b, limits{
 		attempts: lower(min(b.MaxAttempts, c.retrier.ceiling), req.MaxAttempts),
 		total:    lower(b.Total, req.Total),
@@ -116,7 +120,7 @@ func (c *Call) Next(now time.Time) Step {
 	case at < c.schedule.nextAttempt:
 		return Step{Action: Wait, Delay: c.schedule.nextAttempt - at}
 	case c.mayHedge(now):
-		return c.send(attempt{start: at, hedge: true, price: tokenForfeited}, c.schedule.retryEnd)
+		return c.send(attempt{start: at, hedge: true, price: tokenForfeited}, c.retryEnd())
 	default:
 		// A hedge that is refused uses up no attempt, so the running one can still be retried.
 		c.mode, c.schedule.nextAttempt = oneAtATime, clock.Never

@@ -3,12 +3,8 @@ package policy
 import (
 	"context"
 	"errors"
-	"io"
-	"net"
-	"net/url"
 	"slices"
 	"strings"
-	"syscall"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -20,11 +16,6 @@ var defaultRetryOn = []codes.Code{codes.Unavailable, codes.ResourceExhausted, co
 
 // sizeTexts are grpc-go's words for its size limits; nothing else tells them from overload.
 var sizeTexts = []string{"message larger than max", "after decompression larger than max", "grpc: message too large"}
-
-var transientErrors = []error{
-	io.ErrUnexpectedEOF, syscall.ECONNRESET, syscall.ECONNREFUSED, syscall.ECONNABORTED,
-	syscall.EPIPE, syscall.EHOSTUNREACH, syscall.ENETUNREACH,
-}
 
 func (b Budget) retryOn() []codes.Code {
 	if b.RetryOn == nil {
@@ -38,9 +29,10 @@ func (b Budget) retryOn() []codes.Code {
 //   - [Temporary], [RetryAfter] or [Permanent], if one of them wraps err;
 //   - a gRPC status, by RetryOn, except that a message over a size limit is never retryable, and that
 //     under ExhaustedNeedsHint, ResourceExhausted is only if err holds a hint;
-//   - an HTTP status from [HTTPError], or from any error with the method HTTPStatusCode() int:
-//     408, 429 and 5xx are retryable;
-//   - a network error: a reset, a refusal, a timeout, an unexpected EOF or a temporary DNS failure.
+//   - an HTTP status from [HTTPError], or from any error with the method HTTPStatusCode() int,
+//     by RetryStatuses, if it is 400 or more;
+//   - a network error: a reset, a refusal, a timeout, an unexpected EOF, a temporary DNS failure, or an
+//     HTTP/2 stream that was reset or lost to a GOAWAY.
 //
 // Whether a retry then happens also depends on safety, pushback, time and the allowance.
 func (b Budget) Retryable(err error) bool {
@@ -76,8 +68,8 @@ func (b *Budget) retryable(f *Failure, outOfTime bool) bool {
 		lacksHint := b.ExhaustedNeedsHint && st.Code() == codes.ResourceExhausted && !f.allPushback().Hinted
 		return slices.Contains(b.retryOn(), st.Code()) && !tooLarge(err) && !lacksHint
 	}
-	if e, ok := errors.AsType[httpStatus](err); ok {
-		return retryableHTTP(e.HTTPStatusCode())
+	if code := fault.HTTPStatus(err); code != 0 {
+		return b.retryableHTTP(code)
 	}
 	return retryableNetwork(err)
 }
@@ -89,8 +81,8 @@ func overloaded(err error) bool {
 	if st, ok := status.FromError(err); ok {
 		return st.Code() != codes.Unavailable
 	}
-	if e, ok := errors.AsType[httpStatus](err); ok {
-		return overloadedHTTP(e.HTTPStatusCode())
+	if code := fault.HTTPStatus(err); code != 0 {
+		return overloadedHTTP(code)
 	}
 	return timeout(err)
 }
@@ -112,20 +104,4 @@ func tooLarge(err error) bool {
 	st := status.Convert(err)
 	return st.Code() == codes.ResourceExhausted &&
 		slices.ContainsFunc(sizeTexts, func(text string) bool { return strings.Contains(st.Message(), text) })
-}
-
-func retryableNetwork(err error) bool {
-	if dns, ok := errors.AsType[*net.DNSError](err); ok {
-		return dns.IsTemporary || dns.IsTimeout
-	}
-	// net/http reports a connection that closed before the answer as a plain EOF.
-	if e, ok := errors.AsType[*url.Error](err); ok && errors.Is(e, io.EOF) {
-		return true
-	}
-	return timeout(err) || slices.ContainsFunc(transientErrors, func(target error) bool { return errors.Is(err, target) })
-}
-
-func timeout(err error) bool {
-	e, ok := errors.AsType[net.Error](err)
-	return ok && e.Timeout()
 }

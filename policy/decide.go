@@ -173,7 +173,7 @@ func (c *Call) afterWait(now time.Time) Step {
 		}
 	}
 	if answer == allowance.Granted {
-		return c.send(attempt{start: at, price: c.history.nextPrice}, c.schedule.retryEnd)
+		return c.send(attempt{start: at, price: c.history.nextPrice}, c.retryEnd())
 	}
 
 	if c.history.collects && c.mustPause() {
@@ -240,5 +240,14 @@ func (c *Call) lastRetryShare() allowance.Share {
 
 // timeLeft returns how long retries may still go on.
 func (c *Call) timeLeft(at time.Duration) time.Duration {
-	return max(min(c.schedule.totalEnd, c.schedule.retryEnd), at) - at
+	return max(min(c.schedule.totalEnd, c.retryEnd()), at) - at
+}
+
+// retryEnd returns when retries must be over. The limit that an HTTP handler sets is read each time, since it
+// lapses once the handler has answered.
+func (c *Call) retryEnd() time.Duration {
+	if by, ok := c.run.AnswerBy(); ok {
+		return min(c.schedule.retryEnd, by.Sub(c.start))
+	}
+	return c.schedule.retryEnd
 }

@@ -59,7 +59,7 @@ func Do(ctx context.Context, p Policy, fn func(context.Context) error, opts ...D
 // must return when its context ends. [Budget.Retryable] says which errors are retried; under a
 // budget that is Unsafe or Confirmed none is, since nothing proves that fn had no effect.
 //
-// Do is one layer with the calls that fn makes through package interceptor or a nested Do. It does not
+// Do is one layer with the calls that fn makes through interceptor, httpretry or a nested Do. It does not
 // retry what they gave up on, nor after they sent a write that a rerun would repeat, and on its own
 // retries they get one attempt each. Every run gives the same write the same idempotency key. A write is
 // the same if its method and request are; name one whose request varies with idempotency.Step.
@@ -67,6 +67,10 @@ func Do(ctx context.Context, p Policy, fn func(context.Context) error, opts ...D
 // So fn must start from the beginning each time. If it carries on where it stopped, a write that equals one
 // of an earlier run is taken for that one, unless a Step tells them apart. A write that every run must make
 // anew, such as taking a lock that the last run released, needs a new idempotency.Key in each run.
+//
+// fn's context ends when fn returns, and with it the body of any HTTP response. Read the body inside fn, or use
+// package httpretry in place of Do. For a write that fn makes through an SDK, idempotency.StepKey gives a key
+// that every run shares.
 func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts ...DoOption) error {
 	var o doOptions
 	for _, opt := range opts {

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
 // This file holds what a call's attempts tell later calls about the dependency's health.
@@ -52,7 +51,7 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 		if h.kind == timedOut {
 			h.timedOutAt = c.retrier.peers.TimedOut(a.peer, now)
 		}
-	case wire.IsFinal(fault.Status(f.Err).Code()):
+	case fault.IsFinal(f.Err):
 		// An answer such as NotFound is as good a sign of health as a success.
 		c.noteAnswer(a)
 	}

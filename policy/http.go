@@ -2,17 +2,13 @@ package policy
 
 import (
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
-
-type httpStatus interface {
-	error
-	HTTPStatusCode() int
-}
 
 type httpError struct {
 	code     int
@@ -35,8 +31,11 @@ func (e *httpError) Error() string {
 
 func (e *httpError) HTTPStatusCode() int { return e.code }
 
-func retryableHTTP(code int) bool {
-	return code == http.StatusRequestTimeout || code == http.StatusTooManyRequests || code/100 == 5
+func (b *Budget) retryableHTTP(code int) bool {
+	if b.RetryStatuses == nil {
+		return wire.RetryableStatus(code)
+	}
+	return slices.Contains(b.RetryStatuses, code)
 }
 
 func overloadedHTTP(code int) bool {

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 )
 
@@ -22,7 +23,8 @@ type Record struct {
 	CorrelationID string
 	Dependency    string
 	CallPath      CallPath
-	Method        string
+	// Method is the gRPC method. For an HTTP request it is the method and the path of its rule, never the URL.
+	Method string
 	// Peer is the address of the server that the attempt went to, or "" if it reached none. A dependency
 	// can have any number of peers, so this is no label for a metric.
 	Peer string
@@ -117,8 +119,8 @@ func (c *Call) describe(a attempt, v verdict, err error, now time.Time) Record {
 	err = unwrapOwn(err)
 	if st, ok := status.FromError(err); ok {
 		r.StatusCode = st.Code().String()
-	} else if e, ok := errors.AsType[httpStatus](err); ok {
-		r.StatusCode = strconv.Itoa(e.HTTPStatusCode())
+	} else if code := fault.HTTPStatus(err); code != 0 {
+		r.StatusCode = strconv.Itoa(code)
 	} else {
 		r.ExceptionType = exceptionType(err)
 	}

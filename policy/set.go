@@ -30,11 +30,14 @@ type Set struct {
 	budgets []Budget
 	paths   []CallPath
 	rules   map[string]rule
+	// patterns are the keys of rules.
+	patterns []string
 	// longest is the length of the longest Method.
 	longest int
 	// shared holds the fields that belong to the dependency as a whole.
 	shared   Budget
 	resolved memo.Map[[]Budget]
+	routes   memo.Map[route]
 }
 
 // A rule is what the set says about one value of Budget.Method.
@@ -78,6 +81,7 @@ func (s *Set) add(b *Budget) error {
 	r := s.rules[b.Method]
 	if r.byPath == nil {
 		r.byPath = make(map[CallPath]*Budget)
+		s.patterns = append(s.patterns, b.Method)
 	}
 	if r.byPath[b.CallPath] != nil {
 		return errors.New("an earlier budget has the same CallPath and Method")
@@ -126,36 +130,55 @@ func cloneBudgets(budgets []Budget) []Budget {
 	budgets = slices.Clone(budgets)
 	for i := range budgets {
 		budgets[i].RetryOn = slices.Clone(budgets[i].RetryOn)
+		budgets[i].RetryStatuses = slices.Clone(budgets[i].RetryStatuses)
 	}
 	return budgets
 }
 
 // Lookup returns the budget for a call, with every default filled in, Safety included.
-// Its RetryOn is shared: do not change it.
+// Its lists are shared: do not change them.
 func (s *Set) Lookup(path CallPath, method string) Budget { return *s.lookup(path, method) }
 
 func (s *Set) lookup(path CallPath, method string) *Budget {
-	return &s.resolved.Get(method, s.resolve)[max(slices.Index(s.paths, path), 0)]
+	return s.onPath(path, s.resolved.Get(method, s.resolve))
+}
+
+func (s *Set) lookupRequest(path CallPath, req Request) *Budget {
+	if req.Path != "" {
+		return s.lookupHTTP(path, req)
+	}
+	return s.lookup(path, req.Method)
+}
+
+func (s *Set) onPath(path CallPath, budgets []Budget) *Budget {
+	return &budgets[max(slices.Index(s.paths, path), 0)]
 }
 
 // resolve returns the method's budget on each call path.
 func (s *Set) resolve(method string) []Budget {
-	name := s.ruleName(method)
-	declared, _ := match.MostSpecific(name, func(pattern string) Safety { return s.rules[pattern].safety })
-	longLived, _ := match.MostSpecific(name, func(pattern string) bool { return s.rules[pattern].longLived })
 	byDefault := s.shared.DefaultSafety
 	if method == "" {
 		byDefault = "" // DefaultSafety is for methods, and Do has none.
 	}
-	safety := match.Safety(declared, descriptor.Idempotent(method), byDefault)
 	service, _ := descriptor.Split(method)
 	service = strings.Clone(service[:min(len(service), descriptor.MaxName)]) // The memo must not keep a long name alive.
 
+	budgets := s.budgetsFor(s.ruleName(method), service)
+	for i, b := range budgets {
+		budgets[i].Safety = match.Safety(b.Safety, descriptor.Idempotent(method), byDefault)
+	}
+	return budgets
+}
+
+// budgetsFor returns what the rules say of name on each call path, with every default filled in but Safety's.
+func (s *Set) budgetsFor(name, defaultDependency string) []Budget {
+	safety, _ := match.MostSpecific(name, func(pattern string) Safety { return s.rules[pattern].safety })
+	longLived, _ := match.MostSpecific(name, func(pattern string) bool { return s.rules[pattern].longLived })
 	budgets := make([]Budget, len(s.paths))
 	for i, path := range s.paths {
 		given, _ := match.MostSpecific(name, func(pattern string) *Budget { return s.rules[pattern].byPath[path] })
 		b := *given
-		b.Dependency = cmp.Or(s.shared.Dependency, service)
+		b.Dependency = cmp.Or(s.shared.Dependency, defaultDependency)
 		b.Safety, b.LongLived, b.RetriesOff = safety, longLived, s.shared.RetriesOff
 		b.DefaultSafety = match.Safety("", false, s.shared.DefaultSafety)
 		b.Criticality = cmp.Or(b.Criticality, Medium)

@@ -10,6 +10,10 @@ import (
 type Request struct {
 	// Method chooses the budget, and is logged. DefaultSafety applies only if there is one.
 	Method string
+	// Path, if not empty, makes the call an HTTP request for that URL path, with Method as its HTTP method.
+	// Neither is logged as it is: see [Set.LookupHTTP]. HasKey says that its caller has set Idempotency-Key.
+	Path   string
+	HasKey bool
 	// MaxAttempts, Total and AttemptTimeout, if positive, lower the budget's. They never raise it,
 	// and the log warns once for each method whose Request tries.
 	MaxAttempts           int

@@ -15,6 +15,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
 
 const (
@@ -26,7 +27,7 @@ const (
 func (b Budget) Validate() error {
 	var c checks
 	c.need(b.Method == "" || match.Valid(b.Method),
-		"Method", "must be /pkg.Service/Method, or the start of one and then *, not %q", b.Method)
+		"Method", "must be /pkg.Service/Method, or the start of one and then *, or for HTTP like POST /v1/orders/*, not %q", b.Method)
 	c.need(slices.Contains([]Criticality{"", Low, Medium, High}, b.Criticality),
 		"Criticality", "must be low, medium or high, not %q", b.Criticality)
 	c.needSafety("Safety", b.Safety)
@@ -45,6 +46,9 @@ func (b Budget) Validate() error {
 	c.need(b.MaxPause >= 0, "MaxPause", "must not be negative, and is %v", b.MaxPause)
 	for _, code := range b.RetryOn {
 		c.need(code > codes.OK && code <= codes.Unauthenticated, "RetryOn", "holds %v, which is no error code", code)
+	}
+	for _, code := range b.RetryStatuses {
+		c.need(code >= wire.FirstErrorStatus && code <= wire.LastStatus, "RetryStatuses", "holds %d, which is no HTTP error status", code)
 	}
 
 	c.need(b.IdleTimeout >= 0, "IdleTimeout", "must not be negative, and is %v", b.IdleTimeout)
@@ -106,7 +110,8 @@ func (c *checks) needSafety(field string, s Safety) {
 // checkMethods catches a misspelt method, which would silently lose its Safety.
 func checkMethods(budgets []Budget) error {
 	for _, b := range budgets {
-		name, _ := descriptor.Split(b.Method)
+		_, pattern := match.SplitHTTP(b.Method)
+		name, _ := descriptor.Split(pattern)
 		service := descriptor.Service(name)
 		if service == nil {
 			continue
@@ -115,7 +120,7 @@ func checkMethods(budgets []Budget) error {
 		for i := range names {
 			names[i] = string(service.Methods().Get(i).Name())
 		}
-		if !slices.ContainsFunc(names, func(m string) bool { return match.Covers(b.Method, "/"+name+"/"+m) }) {
+		if !slices.ContainsFunc(names, func(m string) bool { return match.Covers(pattern, "/"+name+"/"+m) }) {
 			return fmt.Errorf("the rule for %s matches no method of %s, which has %s", b.Method, name, strings.Join(names, ", "))
 		}
 	}

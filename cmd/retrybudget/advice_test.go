@@ -55,3 +55,25 @@ func TestAcceptingAWarningLeavesTheOthers(t *testing.T) {
 	assert.Contains(t, tool(entry+"    maxAttempts: 4\n", "check", "--json", "-").stdout, `"name": "many-attempts"`)
 	assert.Contains(t, tool(entry+"    acceptWarnings: [many-attempt]\n", "check", "-").stdout, `did you mean "many-attempts"?`)
 }
+
+func TestHTTPDependencies(t *testing.T) {
+	for request, says := range map[string][]string{
+		"POST /v1/charges":  {`safety +line 7, POST /v1/charges +keyed`, `retryStatuses +line 5 +\[429, 502-504\]`},
+		"post v1/reports/7": {`timeoutMs +line 9, ANY /v1/reports/\* +9000`, `safety +default +unsafe`, "keyed instead if the caller sets Idempotency-Key"},
+		"GET /v1/charges":   {`safety +default +idempotent`},
+	} {
+		got := tool("", "explain", "testdata/http.yaml", "billing", request)
+		for _, pattern := range says {
+			assert.Regexp(t, pattern, got.stdout, got.stderr)
+		}
+		assert.NotContains(t, got.stdout, "retryOn")
+	}
+	assert.Contains(t, tool(entry, "explain", "-", "ledger", "GET /").stdout, "[408, 429, 500, 502-504, 507, 509, 512-599]")
+
+	descriptors := "--descriptors=" + descriptorSet(t, "Ledger")
+	assert.Equal(t, exitOK, tool("", "check", "--strict", descriptors, "testdata/http.yaml").code, "its paths are no gRPC methods")
+	assert.Contains(t, tool(entry+"    methods: {POST /bank.v1.Ledger/Chrage: {}}", "check", descriptors, "-").stdout, `did you mean "Charge"?`)
+	assert.Regexp(t, `safety +idempotency_level +idempotent`, tool(entry, "explain", descriptors, "-", "ledger", "POST /bank.v1.Ledger/Get").stdout)
+	assert.Contains(t, tool(entry+"    methods: {POST /a: {hedgeAfterMs: 9}}", "check", "-").stdout, "[idle-hedge]")
+	assert.Empty(t, tool(entry+"    methods: {GET /a: {hedgeAfterMs: 9}}", "check", "-").stdout)
+}

@@ -81,13 +81,19 @@ func (c *catalog) add(path string, report *document.Report) {
 // find is false for any method if c is nil.
 func (c *catalog) find(name string) (m fileformat.Method, ok bool) {
 	if c != nil {
-		m, ok = c.byName[name]
+		_, path := match.SplitHTTP(name)
+		m, ok = c.byName[path]
 	}
 	return m, ok
 }
 
-// require reports an error at line unless pattern matches a method.
+// require reports an error at line unless pattern matches a method. An HTTP path need do so only if it begins
+// with the name of a service, as those of Connect do.
 func (c *catalog) require(pattern string, report *document.Report, line int) {
+	verb, pattern := match.SplitHTTP(pattern)
+	if service, _ := descriptor.Split(pattern); verb != "" && c.services[service] == nil {
+		return
+	}
 	// If any method matches, the first one at or after the pattern's prefix does.
 	prefix := strings.TrimSuffix(pattern, "*")
 	i, _ := slices.BinarySearchFunc(c.sorted, prefix, func(m fileformat.Method, prefix string) int { return strings.Compare(m.Name, prefix) })

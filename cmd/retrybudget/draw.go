@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -30,7 +31,7 @@ func (r explainResult) print(stdout, stderr io.Writer) {
 		printSettings(stdout, x.Settings)
 		printf(stdout, "\n")
 		x.drawWorstCase(stdout)
-		for _, remark := range x.remarks(r.protoKnown) {
+		for _, remark := range x.remarks(r) {
 			printf(stdout, "  %s\n", remark)
 		}
 		if len(x.Rules) > 0 {
@@ -92,7 +93,7 @@ func (x explanation) drawWorstCase(w io.Writer) {
 func duration(ms int64) time.Duration { return time.Duration(ms) * time.Millisecond }
 
 // remarks says where a call departs from the drawing.
-func (x explanation) remarks(protoKnown bool) []string {
+func (x explanation) remarks(r explainResult) []string {
 	var remarks []string
 	add := func(applies bool, remark string) {
 		if applies {
@@ -104,12 +105,18 @@ func (x explanation) remarks(protoKnown bool) []string {
 		return s.Name == "safety" && s.Source == fileformat.FromDefault
 	})
 	add(b.RetriesOff, "Retries are off: a call gets one attempt, and a failure tells the layers above to stop.")
-	add(undeclared && !protoKnown, "Safety is idempotent instead if the method has an idempotency_level; see --descriptors.")
+	isHTTP := match.IsHTTP(r.Method)
+	byDefault := !slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool { return s.Name == "defaultSafety" })
+	add(r.speaksHTTP && r.Method == "", "Over HTTP, safety depends on the request; give one as METHOD, such as 'POST /v1/orders'.")
+	add(undeclared && strings.HasPrefix(r.Method, match.AnyVerb), "Safety is idempotent instead for GET, HEAD, OPTIONS, PUT and DELETE.")
+	add(undeclared && byDefault && isHTTP && b.Safety == policy.Unsafe, "Safety is keyed instead if the caller sets Idempotency-Key.")
+	add(undeclared && !r.protoKnown && !isHTTP, "Safety is idempotent instead if the method has an idempotency_level; see --descriptors.")
 	add(retries && b.Safety == policy.Keyed, "Keyed: a retry repeats a write unless the server deduplicates.")
 	add(retries && b.Safety == policy.Confirmed, "Confirmed: a sent attempt is retried only once the server has said that it deduplicates.")
 	add(retries && b.Safety == policy.Unsafe, "Unsafe: only an attempt that never left the client is retried.")
 	add(retries && b.HedgeAfter > 0 && !x.WorstCase.Hedged, "Not hedged: only idempotent methods are.")
-	add(x.WorstCase.Hedged, "Only unary calls are hedged; a stream is retried in turn.")
+	add(x.WorstCase.Hedged && !isHTTP, "Only unary calls are hedged; a stream is retried in turn.")
+	add(x.WorstCase.Hedged && isHTTP, "Only requests with no body are hedged.")
 	add(b.MaxPause > 0, fmt.Sprintf("While the dependency is down, a call may also pause, for up to %v of its total.", min(b.MaxPause, b.Total)))
 	add(b.LongLived && b.IdleTimeout == 0, "Long-lived: a stream that has opened waits for its first response with no timeout.")
 	add(b.IdleTimeout > 0, fmt.Sprintf("A stream's attempt ends if its caller waits %v for one message.", b.IdleTimeout))

@@ -12,7 +12,8 @@ import (
 var explainCommand = command{
 	name: "explain", operands: "FILE [DEPENDENCY [METHOD]]", least: 1, most: 3,
 	about: "Show the budget that a call gets on each call path, where each value came from, and the worst case.\n" +
-		"METHOD is /pkg.Service/Method. Without it, the budget is that of methods with no rule.\n" +
+		"METHOD is /pkg.Service/Method, or for HTTP a method and a path in quotes, such as 'POST /v1/orders'.\n" +
+		"Without it, the budget is that of gRPC methods with no rule.\n" +
 		"Without DEPENDENCY, show a line for each entry and rule of the file.",
 	define: func(flags *flag.FlagSet) func(*input, []string) result {
 		callPath := flags.String("call-path", "", "show only the call path of this `NAME`")
@@ -35,7 +36,7 @@ type explainResult struct {
 	Method     string        `json:"method,omitempty"`
 	Budgets    []explanation `json:"budgets,omitempty"`
 
-	protoKnown bool
+	protoKnown, speaksHTTP bool
 }
 
 // An explanation is the budget on one call path.
@@ -96,7 +97,7 @@ func (r *explainResult) explain(in *input, operands []string, callPath string, m
 	}
 
 	described, known := methods.find(method)
-	r.Dependency, r.Method, r.protoKnown = d.Name, method, known
+	r.Dependency, r.Method, r.protoKnown, r.speaksHTTP = d.Name, method, known, d.SpeaksHTTP()
 	for _, e := range entries {
 		x := explanation{CallPath: e.CallPath, Default: e == d.Entries[0]}
 		x.budget, x.Settings = d.Explain(e, method, described.Idempotent)

@@ -58,16 +58,17 @@ func TestGoldenOutput(t *testing.T) {
 		stdin, args string
 		code        int
 	}{
-		"check.txt":          {entry + "    timeoutMs: 3s\n    retryOn: [unavailible]\n", "check - " + sample + " absent.yaml", 1},
-		"check.json":         {entry + "    timeoutMs: 3s\n    maxAttempts: 2\n", "check --json - " + sample, 1},
-		"explain.txt":        {"", "explain " + sample + " ledger", 0},
-		"explain-write.txt":  {"", "explain " + sample + " ledger bank.v1.Ledger/Charge --call-path Web_Request", 0},
-		"explain-hedged.txt": {"", "explain --call-path webRequest " + sample + " ledger /bank.v1.Ledger/GetBalance", 0},
-		"explain.json":       {"", "explain --json --call-path ScheduledJob " + sample + " ledger /bank.v1.Ledger/Charge", 0},
-		"explain-file.txt":   {"", "explain " + sample, 0},
-		"explain-file.json":  {entry + "    retriesOff: true\n    methods: {/a.B/C: {safety: unsafe}}\n", "explain --json -", 0},
-		"import.txt":         {config, "import -", 0},
-		"import.json":        {config, "import - --json --dependency=ledger", 0},
+		"check.txt":             {entry + "    timeoutMs: 3s\n    retryOn: [unavailible]\n", "check - " + sample + " absent.yaml", 1},
+		"check.json":            {entry + "    timeoutMs: 3s\n    maxAttempts: 2\n", "check --json - " + sample, 1},
+		"explain.txt":           {"", "explain " + sample + " ledger", 0},
+		"explain-write.txt":     {"", "explain " + sample + " ledger bank.v1.Ledger/Charge --call-path Web_Request", 0},
+		"explain-hedged.txt":    {"", "explain --call-path webRequest " + sample + " ledger /bank.v1.Ledger/GetBalance", 0},
+		"explain.json":          {"", "explain --json --call-path ScheduledJob " + sample + " ledger /bank.v1.Ledger/Charge", 0},
+		"explain-file.txt":      {"", "explain " + sample, 0},
+		"explain-file.json":     {entry + "    retriesOff: true\n    methods: {/a.B/C: {safety: unsafe}}\n", "explain --json -", 0},
+		"explain-http-file.txt": {"", "explain testdata/http.yaml", 0},
+		"import.txt":            {config, "import -", 0},
+		"import.json":           {config, "import - --json --dependency=ledger", 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, path := tool(c.stdin, strings.Fields(c.args)...), filepath.Join("testdata", name)

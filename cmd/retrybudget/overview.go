@@ -8,6 +8,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -25,7 +26,8 @@ type overviewRow struct {
 	Settings  []fileformat.Setting `json:"settings"`
 	WorstCase worstCase            `json:"worstCase"`
 
-	budget policy.Budget
+	budget     policy.Budget
+	speaksHTTP bool
 }
 
 func explainFile(in *input, path, callPath string, methods *catalog) overview {
@@ -53,16 +55,20 @@ func explainFile(in *input, path, callPath string, methods *catalog) overview {
 func (o *overview) addEntry(d *fileformat.Dependency, e *fileformat.Entry, methods *catalog) {
 	// A rule of another entry can set a method's safety here too.
 	patterns := []string{""}
+	speaksHTTP := d.SpeaksHTTP()
+	if speaksHTTP {
+		patterns = append(patterns, rowsFor(match.AnyVerb+" /*")...)
+	}
 	for _, other := range d.Entries {
 		for _, r := range other.Methods {
 			if other == e || r.ReachesAllPaths() {
-				patterns = append(patterns, r.Pattern)
+				patterns = append(patterns, rowsFor(r.Pattern)...)
 			}
 		}
 	}
 	slices.Sort(patterns)
 	for _, pattern := range slices.Compact(patterns) {
-		row := overviewRow{Dependency: d.Name, CallPath: e.CallPath, Rule: pattern}
+		row := overviewRow{Dependency: d.Name, CallPath: e.CallPath, Rule: pattern, speaksHTTP: speaksHTTP}
 		m, _ := methods.find(pattern)
 		row.budget, row.Settings = d.Explain(e, pattern, m.Idempotent)
 		row.WorstCase = worstCaseOf(row.budget)
@@ -70,12 +76,23 @@ func (o *overview) addEntry(d *fileformat.Dependency, e *fileformat.Entry, metho
 	}
 }
 
+// rowsFor gives a rule for any HTTP method two rows, since its reads and its writes differ in their safety.
+func rowsFor(pattern string) []string {
+	if verb, path := match.SplitHTTP(pattern); verb == match.AnyVerb {
+		return []string{"GET " + path, "POST " + path}
+	}
+	return []string{pattern}
+}
+
 func (o overview) print(stdout, stderr io.Writer) {
 	o.printProblems(stderr)
 	table := tabwriter.NewWriter(stdout, 0, 0, 2, ' ', 0)
 	for i, row := range o.Rows {
 		b := row.budget
-		if row.Rule == "" {
+		if row.Rule == "" && row.speaksHTTP {
+			row.Rule = "gRPC, with no rule"
+		}
+		if i == 0 || row.Dependency != o.Rows[i-1].Dependency || row.CallPath != o.Rows[i-1].CallPath {
 			if i > 0 {
 				printf(table, "\n")
 			}

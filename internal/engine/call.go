@@ -98,7 +98,7 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 	if client.Outer != nil && !c.stream {
 		joinOperation(c, target, c.run, &req, now)
 	}
-	terms := layer.Terms{InAttempt: req.InAttempt, Hidden: joinHandler(ctx, c, target, c.run, &req)}
+	terms := layer.Terms{InAttempt: req.InAttempt, Hidden: joinHandler(c, target, c.run, &req)}
 	terms.Retry = terms.Hidden || req.IsRetry || req.ByMiddleware && c.operation == nil
 	if c.ownsRun = terms.Retry || terms.InAttempt; c.ownsRun {
 		c.run = layer.Begin(ctx, terms)
@@ -107,6 +107,14 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 	c.ctx, req.Wakes = ctx, true
 	c.machine = *client.Retrier.Begin(ctx, req.Request, now)
 	c.budget = c.machine.Budget()
+	if req.Path != "" {
+		c.method = c.budget.Method
+		// HTTP servers that deduplicate do not say so. But a request is Keyed only on the word of its caller or the policy.
+		if c.budget.Safety == policy.Keyed {
+			store(&client.keySupport(c.method).acknowledged, true)
+		}
+	}
+	c.reportHandler(req.Unserved)
 	if c.budget.Safety == policy.Confirmed {
 		c.durableAck = target.DurableAck()
 	}
@@ -180,7 +188,7 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 	c.Established(sent)
 	c.machine.Responded(sent)
 	route.Responded()
-	c.handler.calls.Answered(c.method, loops.Repeat{})
+	c.handler.calls.Answered(c.handler.method, loops.Repeat{})
 	// No layer above can retry a stream that has responded, so it may resume.
 	if c.ownsRun {
 		c.run.Responded()

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"context"
 	"errors"
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
@@ -15,10 +14,12 @@ import (
 
 // An Unserved is the request that a call is made for, if no Server has seen it. The zero value is none.
 type Unserved struct {
-	// Done is the Done channel of the request's own context, which must not have ended.
+	// Found says that there is such a request.
+	Found bool
+	// Done is the Done channel of the request's own context, or nil if that has ended.
 	Done <-chan struct{}
-	// IsRetry is what the request's retry signals say.
-	IsRetry bool
+	// IsRetry and ByEnvoy are what the request's retry signals say.
+	IsRetry, ByEnvoy bool
 	// Stream says that the request is a stream, and Responds that it can respond before it ends.
 	Stream, Responds bool
 }
@@ -27,14 +28,17 @@ type Unserved struct {
 type inHandler struct {
 	// calls is nil outside a handler.
 	calls *loops.Memory
+	// method is what calls knows the call by. For HTTP that is the verb alone.
+	method string
 	// mayLoop says that a call which repeats this one would be a retry by the handler.
 	mayLoop bool
 	repeat  loops.Repeat
 }
 
 // joinHandler reports whether the call is a retry, or is made for one, that around does not know of.
-func joinHandler[T Target](ctx context.Context, c *Call, target T, around *layer.Run, req *Request) (hiddenRetry bool) {
+func joinHandler[T Target](c *Call, target T, around *layer.Run, req *Request) (hiddenRetry bool) {
 	h, u := &c.handler, req.Unserved
+	h.method = req.Method
 	if h.calls = around.Calls(); u.Done != nil && (!u.Stream || u.IsRetry) {
 		h.calls = c.client.unserved.For(u.Done)
 	}
@@ -48,15 +52,25 @@ func joinHandler[T Target](ctx context.Context, c *Call, target T, around *layer
 	if !h.mayLoop || c.operation != nil {
 		return hiddenRetry
 	}
-	if h.repeat = loops.Find(h.calls, c.method, c.askedKeys, target); !h.repeat.Found() {
-		return hiddenRetry
+	h.repeat = loops.Find(h.calls, h.method, c.askedKeys, target)
+	return hiddenRetry || h.repeat.Found()
+}
+
+// reportHandler tells the log of the layers that joinHandler has met. It needs the call's budget for their names.
+func (c *Call) reportHandler(u Unserved) {
+	if u.Found {
+		c.ReportSecondLayer(LayerMissingServer,
+			"this call is made by a gRPC handler, whose callers cannot be told to stop retrying; "+
+				"install interceptor.NewServer, before any interceptor that makes calls (one from grpc.UnaryInterceptor always runs first)")
 	}
-	if !h.calls.MayBePolling(c.method) {
-		c.client.ReportSecondLayer(ctx, c.method, LayerHandlerLoop,
+	if u.ByEnvoy {
+		c.ReportSecondLayer(LayerEnvoy, envoyAdvice)
+	}
+	if h := &c.handler; h.repeat.Found() && !h.calls.MayBePolling(h.method) {
+		c.ReportSecondLayer(LayerHandlerLoop,
 			"a handler repeats a call that gave up; each repeat gets one attempt, but ignores Safety and may have a new key; "+
 				"remove the loop, or use WithOuterRetries if it is an SDK's")
 	}
-	return true
 }
 
 // Remember keeps what a later call needs to know if it repeats this one, which has a single request and has
@@ -65,10 +79,10 @@ func Remember[T Target](c *Call, target T, err error) {
 	e, gaveUp := errors.AsType[*policy.Error](err)
 	switch h := &c.handler; {
 	case !gaveUp:
-		h.calls.Answered(c.method, h.repeat)
+		h.calls.Answered(h.method, h.repeat)
 	// A budget of one attempt leaves retries to another layer, so a loop around it is no second one.
 	case h.mayLoop && e.Reason != policy.ReasonCanceled && c.budget.MaxAttempts > 1:
-		loops.GaveUp(h.calls, c.method, c.askedKeys, target)
+		loops.GaveUp(h.calls, h.method, c.askedKeys, target)
 	}
 	if c.client.Outer != nil {
 		rememberOperation(c, target, err, e)

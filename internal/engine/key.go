@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"cmp"
+	"context"
 	"log/slog"
 	"slices"
 
@@ -9,6 +11,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -63,6 +66,7 @@ func (c *Call) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error
 	if deriver != nil && !deriver.Parent.Random {
 		values = slices.DeleteFunc(values, copied)
 	} else if slices.ContainsFunc(values, copied) {
+		values = slices.Compact(values) // A gateway may copy it by two ways at once.
 		c.run.NoteKeyPassedOn()
 	}
 	key, err := keys.One(values)
@@ -72,9 +76,16 @@ func (c *Call) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error
 	return key, err
 }
 
+// keyMethod returns what stands for a method in a derived key. For HTTP it is the verb alone, since the rest of
+// the name comes from the policy or a router, and a key must outlast a change to those.
+func keyMethod(name string) string {
+	verb, _ := match.SplitHTTP(name)
+	return cmp.Or(verb, name)
+}
+
 // deriveKey leaves the call with no key if its request cannot be hashed, or its run can derive no more.
 func deriveKey[T Target](c *Call, target T, deriver *keys.Deriver, choice keys.Choice) (err error) {
-	w := keys.Write{Method: c.method, Kind: keys.ByStream, Destination: target.Destination()}
+	w := keys.Write{Method: keyMethod(c.method), Kind: keys.ByStream, Destination: target.Destination()}
 	if choice.Mode == keys.Step {
 		w.Kind, w.Subject = keys.ByStep, []byte(choice.Value)
 	} else if !c.stream {
@@ -89,17 +100,14 @@ func deriveKey[T Target](c *Call, target T, deriver *keys.Deriver, choice keys.C
 	if err := c.checkOrder(c.derived.Order); err != nil {
 		return err
 	}
-	switch c.key = c.derived.Key; {
-	case c.key == "":
-		c.unrepeatable = true
-		if deriver.FirstOverflow() {
-			c.warn("a handler or Do has made too many writes to remember their keys, so it will not be run again",
-				slog.Int("limit", keys.MaxWrites), slog.String("advice", "split the work, or give each write a key with idempotency.Key"))
-		}
-	case deriver.Parent.Random:
-		c.keyHazard = layer.RepeatsOutsideDo
-	case deriver.Parent.Method != "":
-		c.run.NoteKeyPassedOn()
+	if c.key = c.derived.Key; c.key != "" {
+		c.keyHazard = hazardOf(c.run, deriver)
+		return nil
+	}
+	c.unrepeatable = true
+	if deriver.FirstOverflow() {
+		c.warn("a handler or Do has made too many writes to remember their keys, so it will not be run again",
+			slog.Int("limit", keys.MaxWrites), slog.String("advice", "split the work, or give each write a key with idempotency.Key"))
 	}
 	return nil
 }
@@ -156,4 +164,35 @@ func (c *Call) warnIfUnacknowledged() {
 func (c *Call) warn(message string, attrs ...slog.Attr) {
 	about := []slog.Attr{slog.String("dependency", c.budget.Dependency), slog.String("method", c.method)}
 	c.client.Retrier.Logger().LogAttrs(c.ctx, slog.LevelWarn, message, append(about, attrs...)...)
+}
+
+// StepKey returns a key for a write that no transport of ours makes, and counts that write as sent.
+func StepKey(ctx context.Context, name string) (string, error) {
+	if name == "" {
+		return "", status.Error(codes.InvalidArgument, "StepKey needs a name")
+	}
+	run, key, hazard := layer.From(ctx), keys.New(), layer.RepeatsAlways
+	if deriver := run.Keys(); deriver != nil {
+		derived, err := deriver.Derive(ctx, keys.Write{Kind: keys.ByStep, Subject: []byte(name)})
+		if err != nil {
+			return "", err
+		}
+		if derived.Key != "" {
+			key, hazard = derived.Key, hazardOf(run, deriver)
+		}
+	}
+	run.CountWrite(hazard, 1)
+	run.SettleWrite(hazard)
+	return key, nil
+}
+
+// hazardOf says which reruns would not reproduce a key from deriver. It also tells run if the key comes from its request's.
+func hazardOf(run *layer.Run, deriver *keys.Deriver) layer.Hazard {
+	if deriver.Parent.Random {
+		return layer.RepeatsOutsideDo
+	}
+	if deriver.Parent.Method != "" {
+		run.NoteKeyPassedOn()
+	}
+	return layer.RerunSafe
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -84,7 +83,7 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 	r.Pushback = policy.ReadPushback(now, r.Header, r.Trailer)
 	r.Pushback.Spent = max(r.Pushback.Spent, r.InnerAttempts)
 	r.Deduplicated, r.Collectable, r.Unrepeatable = c.deduplicated(), c.collectable(), route.PinLost()
-	r.Unanswered = len(r.Header) == 0 && len(r.Trailer) == 0 && !wire.IsFinal(fault.Status(r.Err).Code())
+	r.Unanswered = len(r.Header) == 0 && len(r.Trailer) == 0 && !fault.IsFinal(r.Err) && fault.HTTPStatus(r.Err) == 0
 	if c.mayHaveMissedStop(r) {
 		// This ends the call, and also keeps the handler or the Do around it from being run again.
 		r.Unrepeatable, c.unrepeatable = true, true

@@ -27,8 +27,8 @@ var layerNames = [...]string{
 	LayerMissingServer: "missing-server", LayerHandlerLoop: "handler-loop", LayerEnvoy: "envoy",
 }
 
-// EnvoyAdvice is what to do about LayerEnvoy, which clients and servers both find.
-const EnvoyAdvice = "the proxy in front of this server retries, whatever a method's Safety; turn its retries off"
+// envoyAdvice is what to do about LayerEnvoy, which clients and servers both find.
+const envoyAdvice = "the proxy in front of this server retries, whatever a method's Safety; turn its retries off"
 
 // layersFound holds those that have been reported.
 type layersFound [len(layerNames)]atomic.Bool
@@ -41,6 +41,14 @@ func (cl *Client) ReportSecondLayer(ctx context.Context, method string, layer La
 		r := cl.Retrier
 		report(ctx, r.Logger(), r.Observers(),
 			policy.SecondLayer{Name: layerNames[layer], Dependency: r.Budget(ctx, method).Dependency, Method: method, Advice: advice})
+	}
+}
+
+// ReportSecondLayer is [Client.ReportSecondLayer] for a call that has begun.
+func (c *Call) ReportSecondLayer(layer Layer, advice string) {
+	if r := c.client.Retrier; c.client.found.first(layer) {
+		report(c.ctx, r.Logger(), r.Observers(),
+			policy.SecondLayer{Name: layerNames[layer], Dependency: c.budget.Dependency, Method: c.method, Advice: advice})
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -28,7 +29,10 @@ func (s *Server) noteArrival(ctx context.Context, a policy.Arrival, byEnvoy bool
 	if byEnvoy && s.found.first(LayerEnvoy) {
 		method := shortName(a.Method)
 		service, _ := descriptor.Split(method)
-		report(ctx, s.logger(), s.Observers, policy.SecondLayer{Name: layerNames[LayerEnvoy], Dependency: service, Method: method, Advice: EnvoyAdvice})
+		if match.IsHTTP(method) {
+			service = "http"
+		}
+		report(ctx, s.logger(), s.Observers, policy.SecondLayer{Name: layerNames[LayerEnvoy], Dependency: service, Method: method, Advice: envoyAdvice})
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -67,7 +66,7 @@ func (c *Call) outcome(r *Result, now time.Time) replica.Outcome {
 		return replica.Inconclusive
 	case c.machine.Retryable():
 		return replica.Failed
-	case wire.IsFinal(fault.Status(r.Err).Code()):
+	case fault.IsFinal(r.Err):
 		return replica.Succeeded
 	default:
 		return replica.Inconclusive

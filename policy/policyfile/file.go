@@ -54,7 +54,7 @@ func Parse(name string, data []byte) (*File, error) {
 // Dependencies returns the names of the file's dependencies, in its order.
 func (f *File) Dependencies() []string { return f.parsed.Names() }
 
-// Dependency returns the policy of one dependency, for interceptor.New or [policy.NewRetrier].
+// Dependency returns the policy of one dependency, for interceptor.New, httpretry.NewTransport or [policy.NewRetrier].
 // A name that the file does not have is an [*Error].
 func (f *File) Dependency(name string) (*policy.Set, error) {
 	d, err := f.parsed.Dependency(name)

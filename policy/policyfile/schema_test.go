@@ -73,6 +73,7 @@ func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 		"[CANCELLED, UNKNOWN, INVALID_ARGUMENT, DEADLINE_EXCEEDED, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED, RESOURCE_EXHAUSTED, " +
 			"FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE, UNIMPLEMENTED, INTERNAL, UNAVAILABLE, DATA_LOSS, UNAUTHENTICATED]",
 		`{"*": {}, /*: {}, /a.*: {}, /a.B/*: {}, /a.B/C*: {}, /a.B/C: {}}`, "{/a.B: {}}", "{/a.*/C: {}}",
+		"[408, 502-504, 599]", "[399]", "[600]", "[5xx]", "{POST /v1/a: {}, ANY /v1/a/*: {}, GET /*: {}}", "{SEND /a: {}}", `{"GET /a?b": {}}`,
 	}
 	// The loader also takes a number for a name, and one code for a list.
 	lenient := regexp.MustCompile(`^(dependency: ([-\d.]+|true)|retryOn: \d)$`)

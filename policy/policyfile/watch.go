@@ -17,7 +17,7 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// An Updater takes a new policy: an *interceptor.Client or a [*policy.Retrier].
+// An Updater takes a new policy: an *interceptor.Client, an *httpretry.Transport or a [*policy.Retrier].
 type Updater interface {
 	Update(policy.Policy) error
 }

@@ -44,7 +44,11 @@ func (f *File) Advise(methods []Method, report *document.Report) {
 // effectiveSafety returns the safety that a method gets.
 func (d *Dependency) effectiveSafety(m Method) policy.Safety {
 	declared, _ := d.safetyOf(m.Name)
-	return match.Safety(declared, m.Idempotent, d.shared[""].budget(defaultSafety).DefaultSafety)
+	byDefault := d.shared[""].budget(defaultSafety).DefaultSafety
+	if verb, _ := match.SplitHTTP(m.Name); verb != "" {
+		return match.HTTPSafety(verb, declared, m.Idempotent, byDefault, false)
+	}
+	return match.Safety(declared, m.Idempotent, byDefault)
 }
 
 // adviseOnSafety warns of the writes that would be retried although nobody has thought about them.

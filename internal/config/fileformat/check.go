@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/config/timeline"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -16,6 +18,7 @@ const AdvisedAttempts = 3
 
 // check reports what is wrong with b, the budget at a place, and else what is unwise.
 func (p *parser) check(at place, b policy.Budget) {
+	p.checkProtocol(at)
 	p.checkLongLived(at)
 	p.checkHedge(at, b)
 	p.checkLimits(at, &b)
@@ -126,6 +129,8 @@ func (p *parser) checkHedge(at place, b policy.Budget) {
 	case asked && isWrite(s):
 		at.warn(p.report, idleHedge, r.own[hedgeAfter].line, "hedgeAfterMs does nothing while safety is %s, from line %d; add safety: idempotent, or remove it",
 			s, safetyLine)
+	case asked && match.IsHTTP(r.Pattern) && !strings.HasPrefix(r.Pattern, match.AnyVerb) && isWrite(d.effectiveSafety(Method{Name: r.Pattern})):
+		at.warn(p.report, idleHedge, r.own[hedgeAfter].line, "hedgeAfterMs does nothing for a write; add safety: idempotent, or remove it")
 	case !r.own.has(hedgeAfter) && !isWrite(s) && b.HedgeAfter == 0 && at.entry.own.budget(hedgeAfter).HedgeAfter > 0 && r.own.has(timeout):
 		at.warn(p.report, idleHedge, r.own[timeout].line, "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
 			at.entry.own[hedgeAfter].line)

@@ -34,12 +34,23 @@ type Setting struct {
 // The method "" stands for those that no rule matches. protoIdempotent is what its idempotency_level says.
 func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (policy.Budget, []Setting) {
 	b := d.Set.Lookup(e.CallPath, method)
+	fields := slices.Clone(allFields)
+	if verb, path := match.SplitHTTP(method); verb != "" {
+		b = d.Set.LookupHTTP(e.CallPath, verb, path)
+		b.LongLived, b.IdleTimeout = false, 0
+		// HTTP has no one default for safety, so that row is shown only if the file sets it.
+		fields = slices.DeleteFunc(fields, func(f *field) bool {
+			return slices.Contains(grpcFields, f) || f == defaultSafety && !d.shared[""].has(f)
+		})
+	} else if b.RetryStatuses == nil {
+		fields = slices.DeleteFunc(fields, func(f *field) bool { return f == retryStatuses })
+	}
 	// The Set knows only the protos that are compiled into this program.
 	b.Safety = d.effectiveSafety(Method{Name: method, Idempotent: protoIdempotent})
 
 	at := place{d, e, e.governing(method)}
-	all := make([]Setting, len(allFields))
-	for i, f := range allFields {
+	all := make([]Setting, len(fields))
+	for i, f := range fields {
 		s := Setting{Name: f.name, Value: f.value(&b), Source: FromDefault}
 		switch s.Line, s.Rule = at.origin(f, method, b); {
 		case s.Rule != "":

@@ -61,21 +61,26 @@ var (
 		func(b *budget) *policy.Safety { return &b.DefaultSafety })
 	longLived = define("longLived", "LongLived", ofMethod, plain(document.Value.Bool),
 		func(b *budget) *bool { return &b.LongLived })
+	retryOn = define("retryOn", "RetryOn", ofRule, codeList,
+		func(b *budget) *[]codes.Code { return &b.RetryOn })
+	exhaustedNeedsHint = define("exhaustedNeedsHint", "ExhaustedNeedsHint", ofRule, plain(document.Value.Bool),
+		func(b *budget) *bool { return &b.ExhaustedNeedsHint })
+	retryStatuses = define("retryStatuses", "RetryStatuses", ofRule, statusList,
+		func(b *budget) *[]int { return &b.RetryStatuses })
+	idleTimeout = define("idleTimeoutMs", "IdleTimeout", ofRule, milliseconds,
+		func(b *budget) *time.Duration { return &b.IdleTimeout })
+	replayBytes = define("replayBytes", "ReplayBytes", ofRule, positive(document.Value.Int),
+		func(b *budget) *int { return &b.ReplayBytes })
+	clientReplayBytes = define("clientReplayBytes", "ClientReplayBytes", ofDependency, positive(document.Value.Int),
+		func(b *budget) *int { return &b.ClientReplayBytes })
 
 	// budgetFields stand in an entry or a method rule.
 	budgetFields = []*field{
 		criticality, total, timeout, maxAttempts,
 		define("retriesOff", "RetriesOff", ofDependency, plain(document.Value.Bool), func(b *budget) *bool { return &b.RetriesOff }),
 		baseDelay, maxDelay, factor, maxPause,
-		define("retryOn", "RetryOn", ofRule, codeList, func(b *budget) *[]codes.Code { return &b.RetryOn }),
-		define("exhaustedNeedsHint", "ExhaustedNeedsHint", ofRule, plain(document.Value.Bool),
-			func(b *budget) *bool { return &b.ExhaustedNeedsHint }),
-		hedgeAfter, safety, defaultSafety, longLived,
-		define("idleTimeoutMs", "IdleTimeout", ofRule, milliseconds, func(b *budget) *time.Duration { return &b.IdleTimeout }),
-		define("replayBytes", "ReplayBytes", ofRule, positive(document.Value.Int),
-			func(b *budget) *int { return &b.ReplayBytes }),
-		define("clientReplayBytes", "ClientReplayBytes", ofDependency, positive(document.Value.Int),
-			func(b *budget) *int { return &b.ClientReplayBytes }),
+		retryOn, exhaustedNeedsHint, retryStatuses,
+		hedgeAfter, safety, defaultSafety, longLived, idleTimeout, replayBytes, clientReplayBytes,
 	}
 
 	allowanceFields = []*field{
@@ -93,6 +98,8 @@ var (
 	allFields    = slices.Concat(budgetFields, allowanceFields)
 	limitFields  = []*field{maxAttempts, total, timeout}
 	timingFields = []*field{maxAttempts, timeout, total, baseDelay, maxDelay, factor, hedgeAfter}
+	// grpcFields mean nothing for an HTTP request.
+	grpcFields = []*field{retryOn, exhaustedNeedsHint, longLived, idleTimeout, replayBytes, clientReplayBytes}
 )
 
 func define[T any](name, goName string, s scope, k kind[T], at func(*budget) *T) *field {

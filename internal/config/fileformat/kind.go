@@ -99,7 +99,9 @@ func ReadCodes(v document.Value) ([]codes.Code, bool) {
 		text, read := item.Text()
 		c, known := codesByName[document.Fold(text)]
 		known = known && !strings.HasPrefix(text, "-") // Fold drops a minus sign
-		if read && !known {
+		if _, _, isHTTP := parseStatuses(text); isHTTP {
+			item.Errorf("%s is an HTTP status, not a gRPC code; list it in retryStatuses", text)
+		} else if read && !known {
 			item.Errorf("unknown status code %q; %s", text, document.Suggest(text, errorCodeNames))
 		}
 		if ok = ok && known; known && !slices.Contains(list, c) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
 	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
+	"github.com/retrybudget/retrybudget/internal/engine/match"
 )
 
 // An ownership is a guess at which dependency serves which service, since a file does not say.
@@ -13,7 +14,7 @@ type ownership struct {
 	// named holds the dependencies whose names resemble each service's, and ruled those that have rules for it.
 	// Both are in the file's order.
 	named, ruled map[string][]*Dependency
-	// placed holds the dependencies that stand in either.
+	// placed holds the dependencies that stand in either, or are called over HTTP.
 	placed map[*Dependency]bool
 }
 
@@ -26,6 +27,7 @@ func (f *File) ownership(methods []Method) ownership {
 	}
 	services := slices.CompactFunc(slices.Clone(methods), func(a, b Method) bool { return a.service() == b.service() })
 	for _, d := range f.Dependencies {
+		o.placed[d] = d.SpeaksHTTP()
 		for _, m := range services {
 			if resembles(d.Name, m.service()) {
 				add(o.named, m.service(), d)
@@ -48,7 +50,7 @@ func resembles(dependency, service string) bool {
 // ruleService returns the service that a rule is for, or "" if it may cover several.
 func ruleService(r *Rule) string {
 	service, method := descriptor.Split(r.Pattern)
-	if method == "" {
+	if method == "" || match.IsHTTP(r.Pattern) {
 		return ""
 	}
 	return service

@@ -32,6 +32,9 @@ type Terms struct {
 	InAttempt bool
 	// Reserve is how long before the context's deadline retries must end.
 	Reserve time.Duration
+	// AnswerBy, if not zero, is when retries must end while the run has not responded. It is for an HTTP caller's
+	// timeout, which cannot be the context's deadline since it does not cover the response's body.
+	AnswerBy time.Time
 	// Keys derives the keys of the calls made inside.
 	Keys *keys.Deriver
 	// Gate is that of a Do or a Keep, and Ticket is set if the run follows a pause there.
@@ -97,7 +100,7 @@ func (r *Run) End() {
 	r.retry.Store(false)
 }
 
-// Responded says that a stream's handler has sent a message, or that a Keep has made progress. The run is
+// Responded says that a handler has begun its response, or that a Keep has made progress. The run is
 // then no longer a retry, and the calls that failed before did not hold it up. Their hints stand.
 func (r *Run) Responded() {
 	r.retry.Store(false)
@@ -141,6 +144,16 @@ func (r *Run) RetryBy(deadline time.Time) (by time.Time, bindsFirst, ok bool) {
 	return time.Time{}, false, false
 }
 
+// AnswerBy returns the Terms.AnswerBy that is in force, if any.
+func (r *Run) AnswerBy() (by time.Time, ok bool) {
+	for ; r != nil; r = r.parent {
+		if !r.terms.AnswerBy.IsZero() && !r.responded.Load() && !r.ended.Load() {
+			return r.terms.AnswerBy, true
+		}
+	}
+	return time.Time{}, false
+}
+
 // Request returns the request that the server around the Run watches for a stall, or nil.
 func (r *Run) Request() *stall.Request {
 	for ; r != nil; r = r.parent {
@@ -160,12 +173,12 @@ func (r *Run) InHandler() bool {
 }
 
 // Calls returns what is remembered of the calls made for the request that the Run is part of. It is nil if there
-// is no such request, or if that is a stream or has ended.
+// is no such request, or if that is a stream, has responded or has ended.
 func (r *Run) Calls() *loops.Memory {
 	for r != nil && !r.terms.Serves {
 		r = r.parent
 	}
-	if r == nil || r.terms.Streams || r.ended.Load() {
+	if r == nil || r.terms.Streams || r.responded.Load() || r.ended.Load() {
 		return nil
 	}
 	return &r.calls

@@ -2,6 +2,7 @@
 // and the tools that check policy files both use it, so that they cannot disagree.
 //
 // A pattern is a full method name, "/pkg.Service/Method", or the start of one followed by "*".
+// For HTTP a verb comes first, and a pattern with none matches the paths of all verbs.
 // The empty pattern stands for the budget that has no Method, which covers everything.
 package match
 
@@ -15,7 +16,7 @@ import (
 var validPattern = regexp.MustCompile(`^(/[\w.-]+/[\w-]+|/([\w.-]+(/[\w-]*)?)?\*|\*)$`)
 
 // Valid reports whether a user may write pattern in a rule.
-func Valid(pattern string) bool { return validPattern.MatchString(pattern) }
+func Valid(pattern string) bool { return validPattern.MatchString(pattern) || validHTTP(pattern) }
 
 // Covers reports whether pattern matches method.
 func Covers(pattern, method string) bool {
@@ -24,16 +25,21 @@ func Covers(pattern, method string) bool {
 }
 
 // Covering yields name, which is a method or a pattern, and then each pattern that matches all that name
-// does. The most specific comes first, and the empty pattern last.
+// does. The most specific comes first, and the empty pattern last. For HTTP the longer path is the more specific,
+// and only then does the verb count.
 func Covering(name string) iter.Seq[string] {
 	return func(yield func(string) bool) {
-		prefix, wildcard := strings.CutSuffix(name, "*")
+		verb, whole := SplitHTTP(name)
+		withVerbs := func(path string) bool {
+			return (verb == "" || yield(verb+" "+path) && yield(AnyVerb+" "+path)) && yield(path)
+		}
+		prefix, wildcard := strings.CutSuffix(whole, "*")
 		if name != "" {
-			if !wildcard && !yield(name) {
+			if !wildcard && !withVerbs(whole) {
 				return
 			}
 			for n := len(prefix); n >= 0; n-- {
-				if !yield(prefix[:n] + "*") {
+				if !withVerbs(prefix[:n] + "*") {
 					return
 				}
 			}

@@ -11,6 +11,8 @@ const (
 	Key              = "idempotency-key"
 	PreviousAttempts = "grpc-previous-rpc-attempts"
 	Upstream         = "retry-upstream"
+	// TimeoutMs is how long an HTTP client will wait for the response's headers.
+	TimeoutMs = "retry-timeout-ms"
 	// EnvoyAttempt counts Envoy's attempts from 1, where the other retry signals count those that came before.
 	EnvoyAttempt = "x-envoy-attempt-count"
 )

@@ -1,0 +1,113 @@
+package httpretry
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"hash/maphash"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc/metadata"
+
+	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/unserved"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+// A call is one request with all its attempts. It is the engine's Target and its Transport.
+type call struct {
+	transport *Transport
+	request   *http.Request
+	body      requestBody
+	state     engine.Call
+	// latest is the last attempt that was made. Each leads to the one before it.
+	latest *attempt
+}
+
+// describe tells the engine about the request. enclosing is the attempt whose context it has, or nil.
+func (c *call) describe(enclosing *attempt) engine.Request {
+	req, ctx := c.request, c.request.Context()
+	r := engine.Request{
+		// Bodies from GetBody may share one file, so only requests with no body are hedged.
+		Request:   policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()},
+		Unserved:  unserved.Find(ctx),
+		InAttempt: enclosing != nil && enclosing.call.transport == c.transport,
+		IsRetry:   enclosing != nil && enclosing.isRetry,
+	}
+	if r.HeaderKeys = valuesInAnyCase(req.Header, wire.Key); len(r.HeaderKeys) > 0 {
+		r.HasKey, r.InboundKeys = true, metadata.ValueFromIncomingContext(ctx, wire.Key)
+	}
+	// A reverse proxy copies the signals of the request that it serves. NewHandler would have read them already.
+	if !r.IsRetry && !layer.From(ctx).InHandler() {
+		r.IsRetry, _ = wire.ReadRetrySignals(func(name string) []string { return req.Header[canonical(name)] })
+	}
+	return r
+}
+
+// end frees every response but the one that the caller has been given.
+func (c *call) end() {
+	for a := c.latest; a != nil; a = a.earlier {
+		a.discard()
+	}
+	c.state.End()
+}
+
+// Wait sits out a Wait step. Meanwhile it reads ahead in the last response, which frees that connection for
+// the retry. The response itself is kept, since the caller gets it if no retry follows after all.
+func (c *call) Wait(step policy.Step) error {
+	ctx := c.state.Context()
+	start := time.Now()
+	ahead := c.latest.readAhead()
+	if step.Delay > 0 {
+		clock.Sleep(cmp.Or(step.Wake, ctx), step.Delay)
+	}
+	ahead.await(ctx, drainGrace-time.Since(start))
+	return nil
+}
+
+// Message is only for interceptor.WithOuterRetries, as is Address.
+func (c *call) Message() any    { return nil }
+func (c *call) Address() string { return c.request.URL.Host }
+
+// Fingerprint is part of a derived key, and docs/protocol.md specifies it.
+func (c *call) Fingerprint() []byte {
+	uri := c.request.URL.RequestURI()
+	sum := sha256.New()
+	sum.Write(append(binary.BigEndian.AppendUint64(nil, uint64(len(uri))), uri...))
+	if err := c.body.copyTo(sum); err != nil {
+		return nil
+	}
+	return sum.Sum(nil)
+}
+
+func (c *call) Digest() (uint64, bool) {
+	sum := c.Fingerprint()
+	return maphash.Bytes(seed, sum), sum != nil
+}
+
+var seed = maphash.MakeSeed()
+
+// Destination adds up the hashes of the headers, so that their order does not matter.
+func (c *call) Destination() uint64 {
+	sum := maphash.Comparable(seed, [2]string{c.request.URL.Host, c.request.Host})
+	for name, values := range c.request.Header {
+		for _, value := range values {
+			sum += maphash.Comparable(seed, [2]string{name, value})
+		}
+	}
+	return sum
+}
+
+func (c *call) DurableAck() *atomic.Bool {
+	req := c.request
+	return c.transport.durableAcks.Get(req.Method+" "+req.Host+" "+req.URL.String(), func(string) *atomic.Bool { return new(atomic.Bool) })
+}
+
+func (c *call) dialFailures() *engine.DialFailures {
+	return c.transport.hosts.Get(c.request.URL.Host, func(string) *engine.DialFailures { return new(engine.DialFailures) })
+}

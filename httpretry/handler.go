@@ -1,0 +1,149 @@
+package httpretry
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"strconv"
+	"time"
+
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+type handler struct {
+	engine engine.Server
+	next   http.Handler
+}
+
+// A HandlerOption configures [NewHandler].
+type HandlerOption interface{ applyHandler(*engine.Server) error }
+
+type handlerOption func(*engine.Server) error
+
+func (o handlerOption) applyHandler(s *engine.Server) error { return o(s) }
+
+// WithScope derives the keys of a handler's writes from the Idempotency-Key of its request, as
+// interceptor.WithScope does. scope names the caller's tenant, from the context of each write.
+func WithScope(scope func(context.Context) (string, error)) HandlerOption {
+	return handlerOption(func(s *engine.Server) error {
+		if s.Scope = scope; scope == nil {
+			return errors.New("WithScope needs a Scope, such as idempotency.OneTenant")
+		}
+		return nil
+	})
+}
+
+// WithReserve is interceptor.WithReserve for a handler. The time that a request comes with is its context's,
+// or what a [Transport] has said of its attempt's timeout.
+func WithReserve(share float64, least time.Duration) HandlerOption {
+	return handlerOption(func(s *engine.Server) error { return s.SetReserve(share, least) })
+}
+
+// WithFleetAllowance is interceptor.WithFleetAllowance for a handler.
+func WithFleetAllowance(a policy.Allowance) HandlerOption {
+	return handlerOption(func(s *engine.Server) error {
+		s.Fleet = a
+		return a.Validate()
+	})
+}
+
+// WithoutStallRefusal lets retries run while the handler is stalled. Use it where callers leave on purpose
+// before their answer, as with long polls, and little else succeeds.
+func WithoutStallRefusal() HandlerOption {
+	return handlerOption(func(s *engine.Server) error {
+		s.Stall = nil
+		return nil
+	})
+}
+
+// WithHandlerLogger is interceptor.WithServerLogger for a handler.
+func WithHandlerLogger(logger *slog.Logger) HandlerOption {
+	return handlerOption(func(s *engine.Server) error {
+		s.Logger = logger
+		return nil
+	})
+}
+
+// WithHandlerObserver adds an observer. A handler calls its OnArrival, OnSignal and OnSecondLayer.
+func WithHandlerObserver(o policy.Observer) HandlerOption {
+	return handlerOption(func(s *engine.Server) error {
+		s.Observers = append(s.Observers, o)
+		return nil
+	})
+}
+
+// NewHandler is interceptor.NewServer for net/http. If a request is a retry, the calls that next makes with its
+// context get one attempt each. If those calls have been retried and next still fails, the response tells the
+// caller not to retry, and a server's hint goes out as Retry-After. While five requests in a row have outlived
+// their callers, retries get a 503 without being run.
+//
+// It does not deduplicate. It lets idempotency.KeyFromContext read the request's Idempotency-Key, has grpc-gateway
+// pass that key to its gRPC call, and answers a malformed one with 400.
+//
+// Logs and metrics name a request by its method, and by its pattern if an [http.ServeMux] has routed it here.
+func NewHandler(next http.Handler, opts ...HandlerOption) (http.Handler, error) {
+	if next == nil {
+		return nil, errors.New("NewHandler needs a handler to wrap")
+	}
+	h := &handler{next: next}
+	h.engine.SetDefaults()
+	for _, o := range opts {
+		if o == nil {
+			return nil, errors.New("a HandlerOption is nil")
+		}
+		if err := o.applyHandler(&h.engine); err != nil {
+			return nil, err
+		}
+	}
+	return h, nil
+}
+
+// gatewayKey is the header that grpc-gateway turns into the metadata idempotency-key. It drops Idempotency-Key itself.
+const gatewayKey = "Grpc-Metadata-Idempotency-Key"
+
+func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	key, err := keys.One(r.Header[canonical(wire.Key)])
+	if err != nil {
+		http.Error(w, status.Convert(err).Message(), http.StatusBadRequest)
+		return
+	}
+	ctx, header := r.Context(), r.Header
+	if key != "" {
+		md, _ := metadata.FromIncomingContext(ctx)
+		md = metadata.Join(md)
+		md.Set(wire.Key, key)
+		ctx, header = metadata.NewIncomingContext(ctx, md), header.Clone()
+		header.Set(gatewayKey, key)
+	}
+
+	out := &responseWriter{ResponseWriter: w}
+	if out.answer, err = engine.Accept(ctx, &h.engine, exchange{r, w.Header(), nameOf(r)}, patienceOf(r)); err != nil {
+		http.Error(w, status.Convert(err).Message(), http.StatusServiceUnavailable)
+		return
+	}
+	returned := false
+	defer func() { out.end(returned) }()
+	inner := r.WithContext(out.answer.Run)
+	inner.Header = header
+	// net/http removes an upload's temporary files, and middleware reads the pattern, through the request that it made.
+	defer func() { r.MultipartForm, r.Pattern = inner.MultipartForm, inner.Pattern }()
+	h.next.ServeHTTP(out, inner)
+	returned = true
+}
+
+// patienceOf returns how long the caller will wait for the response's headers, or zero if it has not said.
+func patienceOf(r *http.Request) time.Duration {
+	values := r.Header[canonical(wire.TimeoutMs)]
+	if len(values) == 0 {
+		return 0
+	}
+	ms, _ := strconv.ParseInt(values[0], 10, 32) // A malformed value gives zero, and a huge one the largest.
+	return time.Duration(max(ms, 0)) * time.Millisecond
+}

@@ -1,0 +1,268 @@
+package httpretry_test
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+// These tests run on real TCP, over both versions of HTTP.
+
+func TestStatuses(t *testing.T) {
+	eachProtocol(t, "a retry reuses the connection", func(t *testing.T, v protocol) {
+		c, s := v.start(t, web(quick, func(b *policy.Budget) { b.BaseDelay = 200 * ms }), answer(503, strings.Repeat("x", 60_000)), ok)
+		got := c.send(t.Context(), "PUT /a", order())
+		require.NoError(t, got.err)
+		assert.Equal(t, "done", got.body)
+		assert.Equal(t, "done", c.send(t.Context(), "GET /a", nil).body)
+		assert.EqualValues(t, 1, s.conns.Load())
+		assert.Equal(t, []string{"", "1", ""}, s.headers("Grpc-Previous-Rpc-Attempts"))
+	})
+	eachProtocol(t, "the caller gets the last response", func(t *testing.T, v protocol) {
+		c, s := v.start(t, web(quick), down, down, answer(502, "the third"))
+		got := c.send(t.Context(), "GET /a", nil)
+		require.NoError(t, got.err)
+		assert.Equal(t, 502, got.status)
+		assert.Equal(t, "the third", got.body)
+		assert.Len(t, s.arrived(), 3)
+	})
+	eachProtocol(t, "an endless error body does not hold up the retry", func(t *testing.T, v protocol) {
+		endless := func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			_, _ = io.Copy(w, zeros{})
+		}
+		stuck := func(w http.ResponseWriter, r *http.Request) {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			w.(http.Flusher).Flush()
+			<-r.Context().Done()
+		}
+		c, _ := v.start(t, web(quick), endless, stuck, ok)
+		assert.Equal(t, "done", c.send(t.Context(), "GET /a", nil).body)
+	})
+	eachProtocol(t, "both forms of Retry-After", func(t *testing.T, v protocol) {
+		t.Parallel()
+		date := time.Now().Add(4 * time.Second).Truncate(time.Second)
+		c, s := v.start(t, web(quick), answer(429, "", "Retry-After", "1"), answer(503, "", "Retry-After", date.UTC().Format(http.TimeFormat)), ok)
+		assert.Equal(t, "done", c.send(t.Context(), "GET /a", nil).body)
+		arrivals := s.arrived()
+		require.Len(t, arrivals, 3)
+		assert.GreaterOrEqual(t, arrivals[1].at.Sub(arrivals[0].at), time.Second)
+		assert.False(t, arrivals[2].at.Before(date))
+	})
+	eachProtocol(t, "a redirect is followed, and its target retried", func(t *testing.T, v protocol) {
+		echo := func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }
+		c, s := v.start(t, web(quick), answer(307, "", "Location", "/b"), down, echo)
+		got := c.send(t.Context(), "POST /a", order(), "Idempotency-Key", "k")
+		assert.Equal(t, `{"cents":100}`, got.body)
+		assert.Equal(t, []string{"k", "k", "k"}, s.headers("Idempotency-Key"))
+		assert.Equal(t, []string{"", "", "1"}, s.headers("Grpc-Previous-Rpc-Attempts"))
+	})
+}
+
+func closedAddress(t *testing.T) string {
+	t.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, l.Close())
+	return l.Addr().String()
+}
+
+// resettingAddress accepts connections, and resets each at once.
+func resettingAddress(t *testing.T) string {
+	t.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	var running sync.WaitGroup
+	running.Go(func() {
+		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+			reset(conn)
+		}
+	})
+	t.Cleanup(func() { _ = l.Close(); running.Wait() })
+	return l.Addr().String()
+}
+
+func reset(conn net.Conn) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	_ = conn.(*net.TCPConn).SetLinger(0)
+	_ = conn.Close()
+}
+
+func resetAfterReading(_ http.ResponseWriter, r *http.Request) {
+	_, _ = io.Copy(io.Discard, r.Body)
+	reset(r.Context().Value(connKey{}).(net.Conn))
+}
+
+func TestARequestThatNeverLeftIsRetriedWhateverItsSafety(t *testing.T) {
+	for name, badAddress := range map[string]func(*testing.T) string{"a refused dial": closedAddress, "a reset before the request": resettingAddress} {
+		eachProtocol(t, name, func(t *testing.T, v protocol) {
+			c, s := v.start(t, web(quick), ok)
+			var dials atomic.Int32
+			bad := badAddress(t)
+			s.base().DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+				if dials.Add(1) <= 2 {
+					address = bad
+				}
+				return new(net.Dialer).DialContext(ctx, network, address)
+			}
+			assert.Equal(t, "done", c.send(t.Context(), "POST /a", order()).body)
+			assert.Equal(t, []policy.Reason{policy.ReasonNeverSent, policy.ReasonNeverSent, policy.ReasonOK}, c.reasons())
+			assert.Len(t, s.arrived(), 1)
+		})
+	}
+}
+
+// warm leaves the client with idle connections, each of which net/http would try a broken request on.
+func warm(t *testing.T, v protocol, p policy.Policy, then http.HandlerFunc) (*client, *tcpServer) {
+	t.Helper()
+	const idle = 8
+	var together, done sync.WaitGroup
+	together.Add(idle)
+	s := v.serve(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != "/warm" {
+			then(w, r)
+			return
+		}
+		together.Done()
+		together.Wait()
+	})
+	s.base().MaxIdleConnsPerHost = idle
+	c := newClient(t, p, s.base(), s.URL)
+	for range idle {
+		done.Go(func() { assert.NoError(t, c.send(t.Context(), "GET /warm", nil).err) })
+	}
+	done.Wait()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.arrivals = nil
+	return c, s
+}
+
+func TestNetHTTPAddsNoAttemptsOfItsOwn(t *testing.T) {
+	unsafe := func(b *policy.Budget) { b.Safety = policy.Unsafe }
+	for fault, handler := range map[string]http.HandlerFunc{"a close": abort, "a reset": resetAfterReading} {
+		for name, c := range map[string]struct {
+			budget   policy.Budget
+			request  string
+			body     func() io.Reader
+			headers  []string
+			arrivals int
+		}{
+			"a GET":                       {web(quick), "GET /a", nil, nil, 3},
+			"a keyed POST":                {web(quick, keyed), "POST /a", order, nil, 3},
+			"a keyed POST with no body":   {web(quick, keyed), "POST /a", nil, nil, 3},
+			"a POST":                      {web(quick), "POST /a", order, nil, 1},
+			"a POST that net/http trusts": {web(quick), "POST /a", nil, []string{"X-Idempotency-Key", "k"}, 1},
+			"an Unsafe POST with a key":   {web(quick, unsafe), "POST /a", order, []string{"Idempotency-Key", "k"}, 1},
+			"an Unsafe GET":               {web(quick, unsafe), "GET /a", nil, nil, 1},
+		} {
+			eachProtocol(t, name+" meets "+fault, func(t *testing.T, v protocol) {
+				client, s := warm(t, v, c.budget, handler)
+				var body io.Reader
+				if c.body != nil {
+					body = c.body()
+				}
+				gaveUp(t, client.send(t.Context(), c.request, body, c.headers...).err,
+					map[int]policy.Reason{1: policy.ReasonUnsafe, 3: policy.ReasonAttemptsUsed}[c.arrivals])
+				s.Close() // This waits for any request that is still on its way to the handler.
+				assert.Len(t, s.arrived(), c.arrivals)
+				assert.Equal(t, 1, distinct(s.headers("Idempotency-Key")))
+			})
+		}
+	}
+}
+
+func TestTimeouts(t *testing.T) {
+	brief := func(b *policy.Budget) { b.AttemptTimeout = time.Second }
+	eachProtocol(t, "a hung server", func(t *testing.T, v protocol) {
+		t.Parallel()
+		c, s := v.start(t, web(quick, brief), hang, ok, hang)
+		assert.Equal(t, "done", c.send(t.Context(), "GET /a", nil).body)
+
+		err := c.send(t.Context(), "POST /a", order()).err
+		gaveUp(t, err, policy.ReasonUnsafe)
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
+		inURL, _ := errors.AsType[*url.Error](err)
+		assert.True(t, inURL.Timeout())
+		assert.Len(t, s.arrived(), 3)
+	})
+	eachProtocol(t, "a body may outlast the attempt and the total", func(t *testing.T, v protocol) {
+		t.Parallel()
+		c, s := v.start(t, web(quick, brief, func(b *policy.Budget) { b.Total = 1100 * ms }), func(w http.ResponseWriter, _ *http.Request) {
+			for range 3 {
+				_, _ = io.WriteString(w, "part ")
+				w.(http.Flusher).Flush()
+				time.Sleep(500 * ms)
+			}
+		})
+		got := c.send(t.Context(), "GET /a", nil)
+		require.NoError(t, got.err)
+		assert.Equal(t, "part part part ", got.body)
+		assert.Len(t, s.arrived(), 1)
+	})
+}
+
+type zeros struct{}
+
+func (zeros) Read(p []byte) (int, error) {
+	clear(p)
+	return len(p), nil
+}
+
+func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
+	const size = 100 << 20
+	path := filepath.Join(t.TempDir(), "upload")
+	require.NoError(t, os.WriteFile(path, nil, 0o600))
+	require.NoError(t, os.Truncate(path, size))
+	open := func() (io.ReadCloser, error) { return os.Open(path) }
+
+	eachProtocol(t, "100 MB", func(t *testing.T, v protocol) {
+		var held atomic.Int64
+		count := func(w http.ResponseWriter, r *http.Request) {
+			n, _ := io.Copy(io.Discard, r.Body)
+			held.Store(liveHeap())
+			_, _ = io.WriteString(w, strconv.FormatInt(n, 10))
+		}
+		c, _ := v.start(t, web(quick, keyed), down, count)
+		before := liveHeap()
+		// Inside Do, the body is also hashed for its key.
+		require.NoError(t, policy.Do(t.Context(), web(quick), func(ctx context.Context) error {
+			body, err := open()
+			require.NoError(t, err)
+			req, err := http.NewRequestWithContext(ctx, http.MethodPost, c.url, body)
+			require.NoError(t, err)
+			req.GetBody, req.ContentLength = open, size
+			got := c.read(req)
+			assert.Equal(t, strconv.Itoa(size), got.body)
+			return got.err
+		}))
+		assert.Less(t, held.Load()-before, int64(8<<20))
+	})
+}
+
+func liveHeap() int64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}

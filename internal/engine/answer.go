@@ -1,0 +1,202 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/internal/engine/allowance"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/stall"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+// An Answer tells the caller of one request whether it may retry.
+type Answer[E Exchange] struct {
+	// Run is the handler's context. The transport ends it when the handler returns.
+	Run *layer.Run
+
+	ctx         context.Context
+	server      *Server
+	exchange    E
+	arrival     policy.Arrival
+	arrived     time.Time
+	fleet       *allowance.Bucket
+	derivesKeys bool
+}
+
+// Accept is the first half of Serve, for a transport that must answer while its handler is still running.
+// patience, if not zero, is how long the caller will wait for that answer, where ctx does not say.
+// After an error, answer with that and run no handler. Otherwise call Conclude or Panicked, once.
+func Accept[E Exchange](ctx context.Context, s *Server, e E, patience time.Duration) (Answer[E], error) {
+	a := Answer[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
+	var timeout time.Duration
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = max(deadline.Sub(a.arrived), 1)
+	}
+	a.fleet = s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
+	isRetry, byEnvoy := wire.ReadRetrySignals(func(name string) []string { return e.Header(name) })
+	a.arrival = policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream()}
+	if len(s.Observers) > 0 {
+		a.arrival.AllowanceLevel = a.fleet.Level(a.arrived)
+	}
+	s.noteArrival(ctx, a.arrival, byEnvoy, a.arrived)
+
+	terms, err := readTerms(s, e, isRetry, timeout)
+	if err != nil {
+		return a, err
+	}
+	if patience > 0 {
+		terms.AnswerBy = a.arrived.Add(patience - s.reserve(patience))
+	}
+	a.Run, a.derivesKeys = layer.Begin(ctx, terms), terms.Keys != nil && !e.Stream()
+	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}
+	if !s.Stall.Begin(ctx, &a.Run.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
+		return a, a.refuseRetry()
+	}
+	return a, nil
+}
+
+// Conclude takes the handler's result, adds the pushback to the answer, and returns the error to answer with.
+func (a *Answer[E]) Conclude(err error) error {
+	switch {
+	case a.Run.Stall.Refused():
+		err = a.refuseRetry()
+	case err == nil:
+		a.fleet.Succeeded(false)
+	case a.Run.HasResponded() || a.arrival.Stream && time.Since(a.arrived) >= clock.Steady:
+		// A stream that has been served for a while is no failed retry, however it ends. Otherwise one restart of
+		// many resumed watches would have them all told that retries are failing.
+		a.fleet.Succeeded(false)
+		err = a.fail(nil, err)
+	default:
+		err = a.fail(a.fleet, err)
+	}
+	a.end(err == nil || wire.IsFinal(fault.Status(err).Code()))
+	return err
+}
+
+// Panicked is Conclude for a handler that did not return. Whoever recovers may answer with a retryable code.
+func (a *Answer[E]) Panicked() {
+	a.end(false)
+	a.send(gatherPushback(a.Run, wire.Pushback{}, nil, time.Now()))
+}
+
+// end is told whether the handler succeeded or gave the application's final word.
+func (a *Answer[E]) end(answered bool) {
+	a.Run.Stall.End(answered)
+	if value := rerunValue(a.Run, a.derivesKeys); value != "" {
+		a.exchange.SetTrailer(wire.Rerun, value)
+	}
+}
+
+// send adds p to whatever pushback the handler has set by itself.
+func (a *Answer[E]) send(p wire.Pushback) {
+	all := p.Merge(a.exchange.HandlerPushback(time.Now()))
+	a.exchange.SendPushback(p)
+	if p.RetriesFailing && !p.Stop {
+		a.exchange.SetTrailer(wire.RetriesFailing, wire.Yes)
+	}
+	if all.Stop || all.Spent > 0 {
+		a.stopEnvoy()
+	}
+	a.server.noteSignal(a.ctx, a.arrival, signalOf(all), p.RetriesFailing)
+}
+
+// stopEnvoy repeats a stop in the only form that Envoy obeys.
+func (a *Answer[E]) stopEnvoy() {
+	if wire.CameThroughEnvoy(func(name string) []string { return a.exchange.Header(name) }) {
+		a.exchange.SetTrailer(wire.EnvoyRateLimited, "true")
+	}
+}
+
+// refuseRetry answers a retry that a stalled server has not run. Stock clients obey the stop. Ours learn from
+// the second trailer that it holds for this replica alone.
+func (a *Answer[E]) refuseRetry() error {
+	a.exchange.SendPushback(wire.Pushback{Stop: true})
+	a.exchange.SetTrailer(wire.Stalled, wire.Yes)
+	a.stopEnvoy()
+	a.server.noteSignal(a.ctx, a.arrival, policy.SignalRefused, false)
+	return stall.ErrRefused
+}
+
+// readTerms also reads the request's key. timeout is the time that it came with, or zero.
+func readTerms[E Exchange](s *Server, e E, isRetry bool, timeout time.Duration) (terms layer.Terms, err error) {
+	terms.Serves, terms.Streams, terms.Retry = true, e.Stream(), isRetry
+	if timeout > 0 {
+		terms.Reserve = s.reserve(timeout)
+	}
+	if s.Scope != nil {
+		if key, _ := keys.One(e.Header(wire.Key)); key != "" {
+			parent := keys.Parent{Scope: s.Scope, Key: key, Method: keyMethod(e.Method())}
+			parent.Fingerprint, err = e.Fingerprint()
+			terms.Keys = &keys.Deriver{Parent: parent}
+		}
+	}
+	return terms, err
+}
+
+// fail tells the caller of a handler that failed with err whether and when to retry.
+// fleet is nil if the failure says nothing about the fleet's retries.
+func (a *Answer[E]) fail(fleet *allowance.Bucket, err error) error {
+	now, st := time.Now(), fault.Status(err)
+	asked, _ := fault.Classification(err)
+	p := gatherPushback(a.Run, asked, st, now)
+
+	retryable := policy.Budget{}.Retryable(st.Err())
+	// grpc-java retries any code that comes with a delay, so send one only where a retry is wanted.
+	p.Hinted = p.Hinted && (retryable || asked.Hinted)
+	// A failure with a hint is the server pacing its clients, so it costs the fleet nothing.
+	if fleet != nil && retryable && !p.Hinted && !a.exchange.HandlerPushback(now).Hinted {
+		if a.arrival.Retry {
+			fleet.Take(now, allowance.Whole)
+		}
+		// One replica cannot know whether the others are well, so by default it leaves the stop to its clients.
+		p.RetriesFailing = fleet.InOutage(now, allowance.Whole)
+		p.Stop = p.Stop || p.RetriesFailing && a.server.FleetStops
+	}
+	if !wire.WorthSending(st.Code(), asked) {
+		return err
+	}
+	a.send(p)
+
+	// The hint also goes into the status, as RetryInfo: an answer that reports spent attempts has no other room for it.
+	if p.Hinted && !p.Stop {
+		return policy.RetryAfter(err, p.Hint)
+	}
+	return err
+}
+
+// gatherPushback merges what the handler's calls said, what the handler asked for, and the hint in its status.
+func gatherPushback(run *layer.Run, asked wire.Pushback, st *status.Status, now time.Time) wire.Pushback {
+	p, longestHint := run.Pushback(now)
+	p.Stop = p.Stop || run.Unrepeatable()
+
+	// Ignore a RetryInfo that is within a millisecond of a downstream call's hint. The handler is only
+	// relaying that call's error, and p holds what is left of the wait.
+	inStatus := wire.FromStatus(st)
+	if inStatus.Hint <= longestHint && longestHint-inStatus.Hint <= time.Millisecond {
+		inStatus.Hint = 0
+	}
+	return p.Merge(asked).Merge(inStatus)
+}
+
+// rerunValue says what sending the request again would do to the handler's writes, or is "" if there is
+// nothing to say. The caller may be rerun even after this request has succeeded, and has no other way to know.
+func rerunValue(run *layer.Run, derivesKeys bool) string {
+	switch {
+	case run.Recorded():
+		return ""
+	case run.Unrepeatable():
+		return wire.RerunNever
+	case derivesKeys, run.KeyPassedOn():
+		return wire.RerunSameKey
+	default:
+		return ""
+	}
+}

@@ -1,0 +1,26 @@
+package fault
+
+import (
+	"errors"
+
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
+)
+
+type hasHTTPStatus interface {
+	error
+	HTTPStatusCode() int
+}
+
+// HTTPStatus returns the HTTP error status that err reports, or 0. SDKs also report a status of 0 when no response
+// came, and 200 when its body broke off. Those say nothing about what went wrong.
+func HTTPStatus(err error) int {
+	if e, ok := errors.AsType[hasHTTPStatus](err); ok && e.HTTPStatusCode() >= wire.FirstErrorStatus {
+		return e.HTTPStatusCode()
+	}
+	return 0
+}
+
+// IsFinal reports whether err is the application's last word on a request, in gRPC or in HTTP.
+func IsFinal(err error) bool {
+	return wire.IsFinal(Status(err).Code()) || wire.FinalStatus(HTTPStatus(err))
+}
