@@ -48,7 +48,7 @@ func (p pick) end(outcome Outcome) {
 	switch {
 	case r.Aside() && p.probe != 0 && p.probe == r.probes:
 		if outcome == Failed {
-			r.interval = min(2*r.interval, longestInterval)
+			r.lengthenInterval()
 		}
 		// The time that a probe spent hanging counts towards the longest interval.
 		r.nextProbe = min(now+r.interval, p.at+longestInterval)
@@ -57,6 +57,20 @@ func (p pick) end(outcome Outcome) {
 		// recovered would be set aside again, by the timeouts of the attempts that it had left hanging.
 		r.fail(&r.failures, now)
 	}
+}
+
+// lengthenInterval follows a failed probe. It needs mu.
+//
+// The interval doubles, unless a replica in service has failed since the last failed probe. This replica may then
+// be no worse than the others, and only unlucky, so the interval grows by a quarter. If all fail 30% of their
+// calls, doubling would keep one out for over ten seconds after six failed probes, which is one time in 1,400.
+// At a quarter it takes fourteen, one time in twenty million, and a dead replica still reaches the longest interval.
+func (r *Replica) lengthenInterval() {
+	growth := r.interval
+	if r.set.failuresInService != r.failuresSeen {
+		growth /= 4
+	}
+	r.interval, r.failuresSeen = min(r.interval+growth, longestInterval), r.set.failuresInService
 }
 
 // endAfterResponse is end for a stream whose response has been counted as a success already.
@@ -103,6 +117,7 @@ func (r *Replica) endBreaks() {
 
 // fail extends one of the replica's streaks, and sets the replica aside if that is now due. It needs mu.
 func (r *Replica) fail(s *streak, now time.Duration) {
+	r.set.failuresInService++
 	n := s.length.Add(1)
 	if n == 1 {
 		s.since = now

@@ -14,7 +14,7 @@ import (
 const (
 	// failuresToSetAside is how many failures in a row set a replica aside.
 	failuresToSetAside = 5
-	// A replica that is set aside is probed at intervals that double from the first to the longest.
+	// A replica that is set aside is probed at intervals that grow from the first to the longest.
 	firstInterval, longestInterval = 100 * time.Millisecond, 5 * time.Second
 	// overdue is how long a probe waits for a call that can be retried, before it takes any call.
 	overdue = 500 * time.Millisecond
@@ -35,6 +35,8 @@ type Set struct {
 	// ready counts the replicas that are connected, and readyAside those of them that are set aside.
 	ready, readyAside int
 	changes           []Change
+	// failuresInService counts the failures of replicas that were not set aside at the time.
+	failuresInService uint64
 }
 
 // A Change is a replica being set aside or brought back.
@@ -58,7 +60,9 @@ type Replica struct {
 	conns, readyConns int
 	// nextProbe is when a replica that is set aside may get another attempt.
 	nextProbe, interval time.Duration
-	// probes counts them, so that the late end of one that has lapsed is not taken for that of the next.
+	// failuresSeen is what the Set's failuresInService was when interval was last set.
+	failuresSeen uint64
+	// probes counts the probes, so that the late end of one that has lapsed is not taken for that of the next.
 	probes int
 }
 
@@ -143,6 +147,7 @@ func (r *Replica) setAside(aside bool) {
 	r.aside.Store(aside)
 	r.count(+1)
 	r.interval, r.nextProbe = firstInterval, r.set.now()+firstInterval
+	r.failuresSeen = r.set.failuresInService
 	r.set.changes = append(r.set.changes, Change{r.Address, aside})
 	r.set.hasChanges.Store(true)
 }
