@@ -28,7 +28,10 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	rig.CollectLessOften()
+	goleak.VerifyTestMain(m)
+}
 
 var quiet = interceptor.WithLogger(slog.New(slog.DiscardHandler))
 

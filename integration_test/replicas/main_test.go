@@ -30,6 +30,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	rig.CollectLessOften()
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	goleak.VerifyTestMain(m)
 }

@@ -29,6 +29,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	rig.CollectLessOften()
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	balancer.Register(&spy)
 	goleak.VerifyTestMain(m)

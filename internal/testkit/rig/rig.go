@@ -48,6 +48,9 @@ func (l tcpListener) DialContext(ctx context.Context) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", l.Addr().String())
 }
 
+// pipeBytes is as much as grpc-go writes at once. More would only slow the tests that dial thousands of connections.
+const pipeBytes = 32 << 10
+
 type memoryListener struct{ *bufconn.Listener }
 
 // dialling lets one bufconn be dialled at a time. Each dial starts timers that are due at once, and in Go 1.26 the
@@ -82,7 +85,7 @@ func registering(service testsvc.TestServiceServer) func(*grpc.Server) {
 
 // ServeAny starts a Server for whatever register adds.
 func ServeAny(t TB, register func(*grpc.Server), opts ...grpc.ServerOption) *Server {
-	return serve(t, register, func() listener { return memoryListener{bufconn.Listen(256 << 10)} }, opts)
+	return serve(t, register, func() listener { return memoryListener{bufconn.Listen(pipeBytes)} }, opts)
 }
 
 func serve(t TB, register func(*grpc.Server), listen func() listener, opts []grpc.ServerOption) *Server {
