@@ -14,7 +14,7 @@ MODULES := . bench outside
 .PHONY: test lint generate tidy clean-tree bench bench-load bench-cost soak install-check apidiff compat grpc-js outside
 
 test:
-	go test -race -timeout 30m ./...
+	go test -race ./...
 
 lint: $(BIN)/golangci-lint $(BIN)/buf
 	for m in $(MODULES); do (cd $$m && go build ./... && go vet ./... && $(BIN)/golangci-lint run ./...) || exit 1; done
