@@ -19,6 +19,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -106,7 +107,7 @@ const stockRetry = `{"methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempt
 	"initialBackoff": "0.1s", "maxBackoff": "1s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"]}}]}`
 
 func TestAChainNeverMultiplies(t *testing.T) {
-	const cases = 600
+	cases := underrace.Shrink(600, 100)
 	inTime := 0
 	seeded(t, cases, func(t *testing.T, r *rand.Rand) {
 		hops := randomHops(r)
@@ -129,7 +130,7 @@ func TestAChainNeverMultiplies(t *testing.T) {
 
 func TestFastFailuresNeverMultiply(t *testing.T) {
 	t.Run("with a streaming hop", func(t *testing.T) {
-		seeded(t, 100, func(t *testing.T, r *rand.Rand) {
+		seeded(t, underrace.Shrink(100, 25), func(t *testing.T, r *rand.Rand) {
 			hops := randomHops(r)
 			for i := range hops {
 				hops[i].budget = web() // a stream's timeout is no wire deadline, so the failure must beat it
@@ -139,7 +140,7 @@ func TestFastFailuresNeverMultiply(t *testing.T) {
 		})
 	})
 	t.Run("under a stock grpc-go client", func(t *testing.T) {
-		seeded(t, 100, func(t *testing.T, r *rand.Rand) {
+		seeded(t, underrace.Shrink(100, 25), func(t *testing.T, r *rand.Rand) {
 			assert.LessOrEqual(t, arrivalsAtTheEnd(t, randomHops(r), unavailable, func(f *fixture) testsvc.TestServiceClient {
 				return f.server.Client(t, grpc.WithDefaultServiceConfig(stockRetry))
 			}), 3)

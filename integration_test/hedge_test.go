@@ -20,6 +20,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -159,8 +160,9 @@ func latencies(t *testing.T, f *fixture, calls int) []time.Duration {
 }
 
 func TestHedgingTargets(t *testing.T) {
-	const calls = 10_000
 	seeded(t, 1, func(t *testing.T, r *rand.Rand) {
+		underrace.Skip(t)
+		const calls = 10_000
 		f := start(t, web(hedged))
 		for range 2 * calls {
 			f.Script(rig.Get, slow(map[bool]time.Duration{false: 5 * ms, true: time.Second}[r.IntN(100) == 0]))
@@ -173,11 +175,12 @@ func TestHedgingTargets(t *testing.T) {
 	bubble(t, "when the whole server is slow, hedges keep to the allowance and harm nothing", func(t *testing.T) {
 		f := start(t, web(hedged))
 		f.Always(rig.Get, slow(100*ms))
-		took := latencies(t, f, calls/2)
+		calls := underrace.Shrink(5000, 500)
+		took := latencies(t, f, calls)
 		assert.Equal(t, 100*ms, took[len(took)-1])
-		t.Logf("load %.4f", float64(len(f.Arrivals(rig.Get)))/(calls/2))
+		t.Logf("load %.4f", float64(len(f.Arrivals(rig.Get)))/float64(calls))
 		// 0.2 for each success, and the 25 tokens that hedges may start with.
-		f.AssertAmplification(t, rig.Get, calls/2, 1.2+25.0/(calls/2))
+		f.AssertAmplification(t, rig.Get, calls, 1.2+25/float64(calls))
 	})
 	bubble(t, "a call whose hedge was refused can still retry", func(t *testing.T) {
 		f := start(t, web(hedged, func(b *policy.Budget) { b.Allowance.Tokens = 2 }))
@@ -199,9 +202,10 @@ func TestHedgesThatFinishTogether(t *testing.T) {
 		}}).Dial(t, newClient(t, web(hedged, func(b *policy.Budget) { b.Allowance.Disabled = true })).DialOptions()...)
 
 		time.Sleep(time.Until(time.Now().Truncate(15 * ms).Add(15 * ms)))
+		calls := underrace.Shrink(100, 25)
 		inParallel(100, func(caller int) {
 			req, reply := new(testsvc.GetRequest), new(testsvc.GetResponse)
-			for call := range 100 {
+			for call := range calls {
 				var trailer metadata.MD
 				req.Id = strconv.Itoa(100*caller + call)
 				assert.NoError(t, client.Invoke(t.Context(), rig.Get, req, reply, grpc.Trailer(&trailer)))
@@ -211,6 +215,6 @@ func TestHedgesThatFinishTogether(t *testing.T) {
 			}
 		})
 		synctest.Wait()
-		assert.Equal(t, int64(20_000), serial.Load())
+		assert.Equal(t, int64(2*100*calls), serial.Load())
 	})
 }

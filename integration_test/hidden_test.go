@@ -16,6 +16,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -292,8 +293,9 @@ func TestWhatIsNoLoop(t *testing.T) {
 		})
 		bottom.Always(rig.Get, retrytest.Pass())
 		time.AfterFunc(2100*ms, func() { bottom.Always(rig.Get, unavailable) })
-		inParallel(1000, func(i int) {
-			time.Sleep(time.Duration(i) * 2 * ms)
+		pollers := underrace.Shrink(1000, 100)
+		inParallel(pollers, func(i int) {
+			time.Sleep(time.Duration(i) * 2 * time.Second / time.Duration(pollers))
 			assert.NoError(t, get(t.Context(), top))
 		})
 		assert.NotContains(t, bottom.layers, "handler-loop")

@@ -14,6 +14,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -90,14 +91,14 @@ func TestACallThatFailsIsLoggedWhateverTheDecision(t *testing.T) {
 	}
 }
 
-// outageAt1000 makes 1,000 calls a second for 10 s, which all fail, and then one that succeeds.
-func outageAt1000(t *testing.T, log *jsonLog) *fixture {
+// loggedOutage makes perSecond calls a second for 10 s, which all fail, and then one that succeeds.
+func loggedOutage(t *testing.T, log *jsonLog, perSecond int) *fixture {
 	t.Helper()
 	logger := slog.New(slog.NewJSONHandler(log, nil))
 	f := setup{options: []interceptor.Option{interceptor.WithLogger(logger)}}.start(t, web(critical))
 	f.Always(rig.Get, unavailable)
-	inParallel(1000, func(i int) {
-		began := time.Now().Add(time.Duration(i) * ms)
+	inParallel(perSecond, func(i int) {
+		began := time.Now().Add(time.Duration(i) * time.Second / time.Duration(perSecond))
 		for second := range 10 {
 			time.Sleep(time.Until(began.Add(time.Duration(second) * time.Second)))
 			assert.Error(t, get(t.Context(), f))
@@ -112,7 +113,8 @@ func outageAt1000(t *testing.T, log *jsonLog) *fixture {
 func TestTheLogInAnOutage(t *testing.T) {
 	bubble(t, "is short, and says what it left out", func(t *testing.T) {
 		var log jsonLog
-		f := outageAt1000(t, &log)
+		perSecond := underrace.Shrink(1000, 100)
+		f := loggedOutage(t, &log, perSecond)
 		assert.LessOrEqual(t, len(log.lines(t, "")), 500)
 		var errors float64
 		for _, line := range log.lines(t, "") {
@@ -122,8 +124,8 @@ func TestTheLogInAnOutage(t *testing.T) {
 				errors++
 			}
 		}
-		assert.InDelta(t, 10_000, errors, 0)
-		assert.Len(t, f.calls, 10_001, "observers hear of every call")
+		assert.InDelta(t, 10*perSecond, errors, 0)
+		assert.Len(t, f.calls, 10*perSecond+1, "observers hear of every call")
 	})
 	bubble(t, "can be whole", func(t *testing.T) {
 		var log jsonLog

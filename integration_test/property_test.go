@@ -15,12 +15,13 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 func TestUnaryInvariants(t *testing.T) {
-	seeded(t, 400, func(t *testing.T, r *rand.Rand) {
+	seeded(t, underrace.Shrink(400, 100), func(t *testing.T, r *rand.Rand) {
 		b := policy.Budget{MaxAttempts: 1 + r.IntN(8), AttemptTimeout: between(r, 10*ms, 2*time.Second), BaseDelay: between(r, 0, 300*ms)}
 		b.Total, b.MaxDelay = b.AttemptTimeout+between(r, ms, 8*time.Second), b.BaseDelay+between(r, 0, time.Second)
 		f, began := start(t, b), time.Now()
@@ -100,7 +101,7 @@ var panicking = []grpc.DialOption{
 
 func TestPauseInvariants(t *testing.T) {
 	const calls, takes = 24, 20 * ms
-	seeded(t, 200, func(t *testing.T, r *rand.Rand) {
+	seeded(t, underrace.Shrink(200, 60), func(t *testing.T, r *rand.Rand) {
 		b := policy.Budget{
 			MaxAttempts: 1 + r.IntN(4), AttemptTimeout: between(r, 100*ms, 2*time.Second), BaseDelay: between(r, 0, 300*ms),
 			MaxPause: between(r, ms, time.Minute), HedgeAfter: time.Duration(r.IntN(2)) * 50 * ms,

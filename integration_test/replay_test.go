@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -147,7 +148,7 @@ func TestReplay(t *testing.T) {
 			grown = heapInUse() - before
 			return err
 		}
-		_, err := upload(t.Context(), f, 1600, 64<<10)
+		_, err := upload(t.Context(), f, underrace.Shrink(1600, 160), 64<<10)
 		gaveUp(t, err, policy.Stop, policy.ReasonBufferFull)
 		assert.Equal(t, []string{"stop/buffer_full"}, f.reasons())
 		assert.Less(t, grown, int64(4<<20))

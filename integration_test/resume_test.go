@@ -14,6 +14,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -53,10 +54,11 @@ func TestResume(t *testing.T) {
 			time.Sleep(10 * time.Second)
 			return errDown
 		}
-		got, err := watch(t.Context(), f, 100_000, resume)
+		messages := underrace.Shrink(100_000, 10_000)
+		got, err := watch(t.Context(), f, int64(messages), resume)
 		require.NoError(t, err)
-		assert.True(t, assert.ObjectsAreEqual(upTo(100_000), got), "a gap or a duplicate")
-		assert.Len(t, f.Arrivals(rig.Watch), 200)
+		assert.True(t, assert.ObjectsAreEqual(upTo(messages), got), "a gap or a duplicate")
+		assert.Len(t, f.Arrivals(rig.Watch), messages/500)
 	})
 	bubble(t, "1,000 healthy watches survive a restart", func(t *testing.T) {
 		f := start(t, web())

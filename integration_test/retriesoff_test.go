@@ -12,6 +12,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -20,20 +21,21 @@ import (
 func retriesOff(b *policy.Budget) { b.RetriesOff = true }
 
 func TestRetriesOffShedsLoad(t *testing.T) {
+	calls := underrace.Shrink(500, 100)
 	for name, c := range map[string]struct {
 		change      func(*policy.Budget)
 		fault       retrytest.Fault
 		least, most int
 	}{
-		"one attempt only moves the retries up": {func(b *policy.Budget) { b.MaxAttempts = 1 }, unavailable, 520, 1500},
-		"errors":                                {retriesOff, unavailable, 500, 500},
-		"hints":                                 {retriesOff, retrytest.PushBack(ms), 500, 500},
-		"a hang":                                {retriesOff, retrytest.Hang(), 500, 500},
+		"one attempt only moves the retries up": {func(b *policy.Budget) { b.MaxAttempts = 1 }, unavailable, calls + 20, 3 * calls},
+		"errors":                                {retriesOff, unavailable, calls, calls},
+		"hints":                                 {retriesOff, retrytest.PushBack(ms), calls, calls},
+		"a hang":                                {retriesOff, retrytest.Hang(), calls, calls},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			services := chain(t, hop{budget: web()}, hop{budget: web()}, hop{budget: web(c.change)})
 			services[2].Always(rig.Get, c.fault)
-			inParallel(500, func(i int) {
+			inParallel(calls, func(i int) {
 				time.Sleep(time.Duration(i) * 20 * ms)
 				assert.Error(t, get(t.Context(), services[0]))
 			})

@@ -20,6 +20,7 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -48,6 +49,7 @@ func TestAFloodOfMethodNames(t *testing.T) {
 	})
 	for name, method := range map[string]string{"a proxied method": "/a.B/C", "a very long name": "/a.B/" + strings.Repeat("C", 1000)} {
 		bubble(t, "leaves one warning for "+name, func(t *testing.T) {
+			underrace.Skip(t)
 			var log jsonLog
 			retry := newClient(t, web(), interceptor.WithLogger(slog.New(slog.NewJSONHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))))
 			conn := startJSON(t, setup{dial: retry.DialOptions()}, func(grpc.ServerStream) error { return errDown })
@@ -69,6 +71,7 @@ func TestAFloodOfMethodNames(t *testing.T) {
 		assert.True(t, emptiesTheFleetAllowance(t, server))
 	})
 	t.Run("takes bounded memory", func(t *testing.T) {
+		underrace.Skip(t)
 		retry := newClient(t, web())
 		flood(t, retry, nil, "first", 20_000)
 		before := liveHeap()

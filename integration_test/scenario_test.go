@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -47,6 +48,9 @@ func TestScenarios(t *testing.T) {
 				continue // no client can know of the others
 			}
 			bubble(t, c.Name+" "+name, func(t *testing.T) {
+				if c.Calls > scenario.Burst.Calls {
+					underrace.Skip(t)
+				}
 				got := c.Run(t, stack)
 				t.Logf("load %.3f, success %.4f", got.Load, got.Success)
 				assert.LessOrEqual(t, got.Load, c.mostLoad)
@@ -57,6 +61,7 @@ func TestScenarios(t *testing.T) {
 }
 
 func TestRecoveryFromAStall(t *testing.T) {
+	underrace.Skip(t)
 	t.Parallel()
 	const second = time.Second
 	for _, c := range []struct {
@@ -82,6 +87,7 @@ func TestAnOutageThatEnds(t *testing.T) {
 	t.Parallel()
 	for name, withServer := range map[string]bool{"alone": false, "with NewServer": true} {
 		bubble(t, "a short pause sheds the load, "+name, func(t *testing.T) {
+			underrace.Skip(t)
 			got := scenario.Return.Run(t, stackOf(t, web(maxPause(300*ms)), withServer))
 			t.Logf("%+v", got)
 			assert.LessOrEqual(t, got.Load, 0.2)

@@ -24,6 +24,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -238,6 +239,7 @@ func TestAPanicEndsItsStream(t *testing.T) {
 }
 
 func TestTheReplayCapBoundsTheHeap(t *testing.T) {
+	underrace.Skip(t)
 	synctest.Test(t, func(t *testing.T) {
 		const limit = 4 << 20
 		server := rig.ServeAny(t, func(*grpc.Server) {}, grpc.UnknownServiceHandler(func(_ any, ss grpc.ServerStream) error {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -132,7 +133,7 @@ func TestManyWatchesSurviveResets(t *testing.T) {
 		bubble(t, way, func(t *testing.T) {
 			w := startWatcher(t, web(longLived), ticking(*resetsFor/3+time.Second))
 			w.resetEvery(t, 3*time.Second, *resetsFor)
-			w.followAll(t, way, 2000, 3)
+			w.followAll(t, way, underrace.Shrink(2000, 100), 3)
 			t.Logf("%d streams opened", w.arrivals.Load())
 		})
 	}
@@ -156,11 +157,11 @@ func TestWatches(t *testing.T) {
 		bubble(t, "under "+way+" that have only just begun wait for each other's tokens", func(t *testing.T) {
 			w := startWatcher(t, web(), feed(100, time.Second))
 			w.resetEvery(t, 100*ms, 100*ms)
-			w.followAll(t, way, 500, 3)
+			w.followAll(t, way, underrace.Shrink(500, 150), 3)
 		})
 		bubble(t, "under "+way+" are not told that retries are failing by a server that keeps ending them", func(t *testing.T) {
 			w := startWatcher(t, web(), feed(2, 300*ms))
-			w.followAll(t, way, 200, 20)
+			w.followAll(t, way, 200, underrace.Shrink[int64](20, 6))
 		})
 		for _, watches := range []int{1, 100} {
 			bubble(t, fmt.Sprint("under ", way, " outlast a server that is gone for two minutes: ", watches), func(t *testing.T) {
@@ -180,13 +181,14 @@ func TestWatches(t *testing.T) {
 		for _, baseDelay := range []time.Duration{0, 100 * ms} {
 			bubble(t, fmt.Sprint("under ", way, " that break after every message slow to one a second, from ", baseDelay), func(t *testing.T) {
 				w := startWatcher(t, web(func(b *policy.Budget) { b.BaseDelay = baseDelay }), feed(1, 0))
-				const watches, seconds = 20, 60
+				const seconds = 60
+				watches := underrace.Shrink(20, 3)
 				ctx := within(t, seconds*time.Second)
 				inParallel(watches, func(int) {
 					got, _ := follow(ctx, w, 1_000_000)
 					assert.Equal(t, upTo(len(got)), got)
 				})
-				assert.InDelta(t, seconds, w.arrivals.Load()/watches, 10)
+				assert.InDelta(t, seconds, w.arrivals.Load()/int64(watches), 10)
 			})
 		}
 		bubble(t, "under "+way+" that are refused at once end", func(t *testing.T) {
@@ -198,11 +200,12 @@ func TestWatches(t *testing.T) {
 				defer broken.Store(true)
 				return feed(1, 10*time.Second)(req, s)
 			})
-			inParallel(500, func(int) {
+			watches := underrace.Shrink(500, 150)
+			inParallel(watches, func(int) {
 				_, err := follow(t.Context(), w, 5)
 				assert.ErrorIs(t, err, errDown)
 			})
-			assert.LessOrEqual(t, w.arrivals.Load(), int64(2*500+55))
+			assert.LessOrEqual(t, w.arrivals.Load(), int64(2*watches+55))
 		})
 		bubble(t, "under "+way+" go on after a silence", func(t *testing.T) {
 			w, began := startWatcher(t, web(idleTimeout), feed(100, time.Hour)), time.Now()

@@ -24,6 +24,7 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency/pgstore"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
@@ -42,7 +43,7 @@ type life struct {
 var points = []point{beforeEffect, afterEffect, beforeCommit, afterCommit}
 
 func TestCrashes(t *testing.T) {
-	const payments = 2000
+	payments := underrace.Shrink(2000, 1200)
 	server := testdb.StartPostgres(t)
 
 	t.Run("each payment is in the ledger once, as its reply says", func(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/idempotency/pgstore"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 )
 
 // A network lies between a pool and PostgreSQL.
@@ -56,7 +57,7 @@ const pastOneLease = 12 * time.Second
 
 func TestThousandsOfLeasesAreRenewedOverASlowNetwork(t *testing.T) {
 	t.Parallel()
-	const handlers = 2500
+	handlers := underrace.Shrink(2500, 500)
 	var far network
 	far.latency.Store(int64(5 * ms))
 	store := ledgerOn(t, far.pool(t, newLedger(t, testdb.StartPostgres(t))+" pool_max_conns=40")).store

@@ -23,7 +23,9 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -219,7 +221,7 @@ func TestAGatewayThatHasSaidARerunRepeatsItsWrite(t *testing.T) {
 }
 
 func TestMoreWritesThanARunCanRemember(t *testing.T) {
-	const writes = 100_000
+	writes := underrace.Shrink(100_000, keys.MaxWrites+100)
 	for name, c := range map[string]struct {
 		account func(int) string
 		around  func(context.Context, func(context.Context) error) error
@@ -230,6 +232,9 @@ func TestMoreWritesThanARunCanRemember(t *testing.T) {
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if name != "distinct ones in a handler" {
+				underrace.Skip(t)
+			}
 			t.Parallel()
 			synctest.Test(t, func(t *testing.T) {
 				var log bytes.Buffer

@@ -19,6 +19,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -51,7 +52,7 @@ func TestRetriedWrites(t *testing.T) {
 
 // Whatever is lost or slow, no request has two effects, and a reply names the only one.
 func TestAtMostOneEffect(t *testing.T) {
-	for seed := range uint64(30) {
+	for seed := range underrace.Shrink[uint64](30, 10) {
 		bubble(t, fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 1))
 			const calls = 20

@@ -25,6 +25,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -83,7 +84,7 @@ func failing(t *testing.T, fault retrytest.Fault) (*rig.Server, *retrytest.Injec
 }
 
 func TestThousandReloadsUnderLoadFailNoCall(t *testing.T) {
-	const reloads = 1000
+	reloads := underrace.Shrink(1000, 300)
 	synctest.Test(t, func(t *testing.T) {
 		// Each call needs its retry, and outlasts a reload.
 		server := rig.Serve(t, &rig.Service{OnGet: func(ctx context.Context, _ *testsvc.GetRequest) (*testsvc.GetResponse, error) {

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/balancer/weightedroundrobin"
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/interceptor"
@@ -20,6 +21,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -263,7 +265,7 @@ func TestProbes(t *testing.T) {
 			f := setup{dial: withFailover}.start(t)
 			sicken(t, f, time.Hour)
 			var n atomic.Int32
-			assert.Zero(t, traffic(20*time.Second, func() error {
+			assert.Zero(t, traffic(underrace.Shrink(20*time.Second, 5*time.Second), func() error {
 				if n.Add(1)%5 == 0 {
 					return get(t.Context(), f)
 				}
@@ -305,6 +307,10 @@ func TestARecoveredReplicaHasItsShareWithinSixSeconds(t *testing.T) {
 					continue
 				}
 				bubble(t, child+"/"+name+"/"+kind, func(t *testing.T) {
+					// The race detector gets one case, with the child that no smaller test uses.
+					if child != weightedroundrobin.Name || takes > 0 {
+						underrace.Skip(t)
+					}
 					f := setup{dial: []grpc.DialOption{over(child)}}.start(t)
 					s := sicken(t, f, takes)
 					call := func() error { return get(t.Context(), f, opts...) }

@@ -21,6 +21,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -224,7 +225,8 @@ func TestNoWriteIsRepeatedAcrossReplicas(t *testing.T) {
 		retrytest.Hang(), retrytest.LoseReply(), retrytest.RunThenHang(),
 	}
 	var succeeded atomic.Int32
-	for seed := range uint64(40) {
+	seeds := underrace.Shrink[uint64](40, 15)
+	for seed := range seeds {
 		bubble(t, strconv.FormatUint(seed, 10), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 1))
 			store := []func() idempotency.Store{idempotency.NewMemoryStore, oneStore()}[r.IntN(2)]
@@ -259,5 +261,6 @@ func TestNoWriteIsRepeatedAcrossReplicas(t *testing.T) {
 			calls.Wait()
 		})
 	}
-	assert.Greater(t, succeeded.Load(), int32(40*40/3))
+	t.Logf("%d of %d writes succeeded", succeeded.Load(), 40*seeds)
+	assert.Greater(t, succeeded.Load(), int32(40*seeds/3))
 }

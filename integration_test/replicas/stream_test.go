@@ -13,6 +13,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
@@ -53,7 +54,7 @@ func TestAReplicaThatBreaksStreamsAfterItHasResponded(t *testing.T) {
 		resume := interceptor.Resume(func(req *testsvc.WatchRequest, _ *testsvc.WatchResponse) (*testsvc.WatchRequest, bool) {
 			return req, true
 		})
-		assert.Zero(t, traffic(20*time.Second, func() error { return watch(t.Context(), f, resume) }))
+		assert.Zero(t, traffic(underrace.Shrink(20*time.Second, 5*time.Second), func() error { return watch(t.Context(), f, resume) }))
 	})
 	bubble(t, "is not set aside if every fifth stream ends well", func(t *testing.T) {
 		f, call := start(t)

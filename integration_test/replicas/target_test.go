@@ -13,6 +13,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -32,6 +33,7 @@ type target struct {
 
 func (c target) check(t *testing.T, stack scenario.Stack) scenario.ClusterResult {
 	t.Helper()
+	underrace.Skip(t)
 	got := c.Run(t, stack)
 	t.Logf("success %.4f, load %.3f, p99 %v, imbalance %.2f", got.Success, got.Load, got.P99, got.Imbalance)
 	assert.GreaterOrEqual(t, got.Success, c.leastSuccess)

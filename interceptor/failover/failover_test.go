@@ -24,6 +24,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -66,7 +67,8 @@ func TestABadConfigNamesItsCause(t *testing.T) {
 }
 
 func TestReplacingAThousandAddressesLeaksNothing(t *testing.T) {
-	const addresses, rounds = 1000, 4
+	const rounds = 4
+	addresses := underrace.Shrink(1000, 100)
 	synctest.Test(t, func(t *testing.T) {
 		var sick retrytest.Injector
 		sick.Always(rig.Get, retrytest.Fail(codes.Unavailable))

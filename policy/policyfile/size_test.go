@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 )
@@ -29,14 +30,15 @@ func withRules(n int) string {
 type refusal struct{ name, text, says string }
 
 func refusals() []refusal {
+	openings := underrace.Shrink(100_000, 10_000)
 	return []refusal{
 		{"size", entry + strings.Repeat("#", 1<<20), "over the limit of 1 MiB"},
 		{"nested aliases", entry + "x-0: &a0 [a, a]\n" + numbered(80, "x-%[2]d: &a%[2]d [*a%[1]d, *a%[1]d]\n"), "aliases expand"},
 		{"nested merges", "x-0: &a0 {}\n" + numbered(80, "x-%[2]d: &a%[2]d {<<: [*a%[1]d, *a%[1]d]}\n") + "<<: *a80\n", "aliases expand"},
 		{"long text", entry + "x-a: &a " + strings.Repeat("x", 100_000) + "\nx-b: [" + strings.Repeat("*a,", 50) + "]", "aliases expand"},
 		{"cycle", "&a {<<: *a}", "refer to themselves"},
-		{"open comments", strings.Repeat(`/* "a" `, 100_000), "must be a mapping"},
-		{"open strings", `"` + strings.Repeat("\\\" //\n", 100_000), "not valid YAML or JSON"},
+		{"open comments", strings.Repeat(`/* "a" `, openings), "must be a mapping"},
+		{"open strings", `"` + strings.Repeat("\\\" //\n", openings), "not valid YAML or JSON"},
 		{"depth", strings.Repeat("[", 20_000), "max depth"},
 		{"call paths", entry + numbered(100, "  - {dependency: ledger, callPath: p%[1]d, preset: web request}\n"), "limit of 100 call paths"},
 		{"errors", entry + numbered(5000, "    f%[1]d: 1\n"), "too many errors"},
@@ -47,8 +49,10 @@ func refusals() []refusal {
 
 func TestInputPastALimitIsRefused(t *testing.T) {
 	for _, c := range refusals() {
-		_, err := policyfile.Parse("retry.yaml", []byte(c.text))
-		assert.ErrorContains(t, err, c.says, c.name)
+		t.Run(c.name, func(t *testing.T) {
+			_, err := policyfile.Parse("retry.yaml", []byte(c.text))
+			assert.ErrorContains(t, err, c.says)
+		})
 	}
 	parse(t, entry+strings.Repeat("#", 1<<20-len(entry)))
 }

@@ -3,6 +3,7 @@
 //
 // Use it only where the size serves a figure, such as a share of calls or a load. The feature that the
 // simulation measures must still be exercised under the detector, by a smaller run or by another test.
+// Where a test's name gives a size, that is the full one.
 package underrace
 
 import "testing"
