@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -25,6 +24,13 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
+// The tests use these so often that they get short names.
+var (
+	bubble  = rig.Bubble
+	within  = rig.Within
+	asRetry = rig.AsRetry
+)
+
 func TestMain(m *testing.M) {
 	rig.CollectLessOften()
 	slog.SetDefault(slog.New(slog.DiscardHandler))
@@ -37,12 +43,6 @@ var (
 	unavailable = retrytest.Fail(codes.Unavailable)
 	errDown     = status.Error(codes.Unavailable, "the database is down")
 )
-
-// bubble runs a subtest on the virtual clock. The bubble fails it if a goroutine is left behind.
-func bubble(t *testing.T, name string, test func(t *testing.T)) {
-	t.Helper()
-	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
-}
 
 // seeded runs a property on cases that are the same every time.
 func seeded(t *testing.T, cases int, property func(t *testing.T, r *rand.Rand)) {

@@ -42,16 +42,6 @@ func startStallable(t *testing.T, opts ...interceptor.ServerOption) *stallable {
 	return s
 }
 
-func within(t *testing.T, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func asRetry(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, "grpc-previous-rpc-attempts", "1")
-}
-
 // outlive has n requests outlive their callers.
 func (s *stallable) outlive(t *testing.T, n int) {
 	for range n {

@@ -11,7 +11,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -28,6 +27,13 @@ import (
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
+)
+
+// The tests use these so often that they get short names.
+var (
+	bubble  = rig.Bubble
+	within  = rig.Within
+	asRetry = rig.AsRetry
 )
 
 func TestMain(m *testing.M) {
@@ -57,11 +63,6 @@ type (
 )
 
 var errDown = status.Error(codes.Unavailable, "the database is down")
-
-func bubble(t *testing.T, name string, test func(t *testing.T)) {
-	t.Helper()
-	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
-}
 
 // A setup describes a server. The zero value has a memory store of its own, and one tenant.
 type setup struct {
@@ -179,12 +180,6 @@ func (c caller) payLater(ctx context.Context, key string) <-chan answer {
 	result := make(chan answer, 1)
 	go func() { result <- c.pay(ctx, key) }()
 	return result
-}
-
-func within(t *testing.T, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
 }
 
 // numbered returns a handler whose run n does steps[n-1], or the last, and replies with the id "n".

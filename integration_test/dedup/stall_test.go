@@ -10,17 +10,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
-
-func asRetry(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, "grpc-previous-rpc-attempts", "1")
-}
 
 // refusesReads reports whether the retry of a read is refused. If not, its success ends any streak.
 func (n *node) refusesReads(t *testing.T) bool {

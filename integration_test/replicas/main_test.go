@@ -29,6 +29,8 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
+var bubble = rig.Bubble
+
 func TestMain(m *testing.M) {
 	rig.CollectLessOften()
 	slog.SetDefault(slog.New(slog.DiscardHandler))
@@ -41,12 +43,6 @@ var (
 	unavailable = retrytest.Fail(codes.Unavailable)
 	errDown     = status.Error(codes.Unavailable, "down")
 )
-
-// bubble runs a subtest on the virtual clock. The bubble fails it if a goroutine is left behind.
-func bubble(t *testing.T, name string, test func(t *testing.T)) {
-	t.Helper()
-	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
-}
 
 // web returns WebRequest with changes.
 func web(changes ...func(*policy.Budget)) policy.Budget {

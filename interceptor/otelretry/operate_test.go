@@ -18,7 +18,6 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/otelretry"
@@ -68,10 +67,6 @@ func serving(onGet func(context.Context) error) *rig.Service {
 	}}
 }
 
-func asRetry(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, "grpc-previous-rpc-attempts", "1")
-}
-
 func TestServerMetrics(t *testing.T) {
 	down := policy.Temporary(errors.New("down"))
 	t.Run("arrivals and signals", func(t *testing.T) {
@@ -82,7 +77,7 @@ func TestServerMetrics(t *testing.T) {
 			assert.Equal(t, err != nil, get(t.Context(), client) != nil)
 		}
 		next <- nil
-		require.NoError(t, get(asRetry(t.Context()), client))
+		require.NoError(t, get(rig.AsRetry(t.Context()), client))
 		assert.Equal(t, map[string]int64{rig.Get + " first": 4, rig.Get + " retry": 1}, m.sums("retrybudget.server.arrivals", "method", "kind"))
 		assert.Equal(t, map[string]int64{"stop": 1, "hint": 1}, m.sums("retrybudget.server.signals", "signal"))
 		assert.Empty(t, log.String())
@@ -92,7 +87,7 @@ func TestServerMetrics(t *testing.T) {
 			m := newMeter(t)
 			client, log := m.observedServer(func(context.Context) error { return down })
 			for range 1000 {
-				require.Error(t, get(asRetry(t.Context()), client))
+				require.Error(t, get(rig.AsRetry(t.Context()), client))
 				time.Sleep(5 * time.Millisecond)
 			}
 			assert.Less(t, data[metricdata.Gauge[float64]](m, "retrybudget.server.allowance.level").DataPoints[0].Value, 0.05)
@@ -111,7 +106,7 @@ func TestServerMetrics(t *testing.T) {
 				require.Error(t, get(ctx, client))
 				cancel()
 			}
-			require.Error(t, get(asRetry(t.Context()), client))
+			require.Error(t, get(rig.AsRetry(t.Context()), client))
 			assert.Equal(t, map[string]int64{"refused": 1}, m.sums("retrybudget.server.signals", "signal"))
 			assert.Contains(t, log.String(), `level=WARN msg="retry signal sent" method=`+rig.Get+" signal=refused")
 		})
