@@ -84,8 +84,8 @@ func WithHandlerObserver(o policy.Observer) HandlerOption {
 // caller not to retry, and a server's hint goes out as Retry-After. While five requests in a row have outlived
 // their callers, retries get a 503 without being run.
 //
-// It does not deduplicate. It lets idempotency.KeyFromContext read the request's Idempotency-Key, has grpc-gateway
-// pass that key to its gRPC call, and answers a malformed one with 400.
+// It does not deduplicate. It lets idempotency.KeyFromContext read the request's Idempotency-Key, and answers a
+// malformed one with 400. If grpc-gateway makes its call through package interceptor, the call carries that key.
 //
 // Logs and metrics name a request by its method, and by its pattern if an [http.ServeMux] has routed it here.
 func NewHandler(next http.Handler, opts ...HandlerOption) (http.Handler, error) {
@@ -105,33 +105,29 @@ func NewHandler(next http.Handler, opts ...HandlerOption) (http.Handler, error) 
 	return h, nil
 }
 
-// gatewayKey is the header that grpc-gateway turns into the metadata idempotency-key. It drops Idempotency-Key itself.
-const gatewayKey = "Grpc-Metadata-Idempotency-Key"
-
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	key, err := keys.One(r.Header[canonical(wire.Key)])
 	if err != nil {
 		http.Error(w, status.Convert(err).Message(), http.StatusBadRequest)
 		return
 	}
-	ctx, header := r.Context(), r.Header
+	ctx := r.Context()
 	if key != "" {
 		md, _ := metadata.FromIncomingContext(ctx)
 		md = metadata.Join(md)
 		md.Set(wire.Key, key)
-		ctx, header = metadata.NewIncomingContext(ctx, md), header.Clone()
-		header.Set(gatewayKey, key)
+		ctx = metadata.NewIncomingContext(ctx, md)
 	}
 
 	out := &responseWriter{ResponseWriter: w}
-	if out.answer, err = engine.Accept(ctx, &h.engine, exchange{r, w.Header(), nameOf(r)}, patienceOf(r)); err != nil {
+	out.answer, err = engine.Accept(ctx, &h.engine, exchange{r, w.Header(), nameOf(r)}, engine.HTTPCaller{Key: key, Patience: patienceOf(r)})
+	if err != nil {
 		http.Error(w, status.Convert(err).Message(), http.StatusServiceUnavailable)
 		return
 	}
 	returned := false
 	defer func() { out.end(returned) }()
 	inner := r.WithContext(out.answer.Run)
-	inner.Header = header
 	// net/http removes an upload's temporary files, and middleware reads the pattern, through the request that it made.
 	defer func() { r.MultipartForm, r.Pattern = inner.MultipartForm, inner.Pattern }()
 	h.next.ServeHTTP(out, inner)

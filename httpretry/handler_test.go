@@ -20,6 +20,7 @@ import (
 	"github.com/retrybudget/retrybudget/httpretry"
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
+	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -86,7 +87,7 @@ func TestAChainNeverMultiplies(t *testing.T) {
 		"fails at once": down, "hangs": hang, "breaks": abort, "fails after 300 ms": failAfter(300 * ms),
 		"fails after 700 ms": failAfter(700 * ms), "fails after 1400 ms": failAfter(1400 * ms), "hints": answer(429, "", "Retry-After", "1"),
 	} {
-		bubble(t, "the API "+name, func(t *testing.T) {
+		rig.Bubble(t, "the API "+name, func(t *testing.T) {
 			server, err := interceptor.NewServer()
 			require.NoError(t, err)
 			last, s := overPipes(t, web(), api)
@@ -101,18 +102,18 @@ func TestAChainNeverMultiplies(t *testing.T) {
 }
 
 func TestOtherLayersAreFound(t *testing.T) {
-	bubble(t, "a gRPC server that lacks NewServer", func(t *testing.T) {
+	rig.Bubble(t, "a gRPC server that lacks NewServer", func(t *testing.T) {
 		last, s := overPipes(t, web(), down)
 		require.Error(t, overGRPC(t, last.caller("GET /"))(t.Context()))
 		assert.Len(t, s.arrived(), 3+1+1)
 		assert.Equal(t, []string{"missing-server"}, last.layers)
 	})
-	bubble(t, "a reverse proxy that lacks NewHandler", func(t *testing.T) {
+	rig.Bubble(t, "a reverse proxy that lacks NewHandler", func(t *testing.T) {
 		last, s := overPipes(t, web(), down)
 		require.Error(t, dial(t, web(), proxyTo(t, last)).caller("GET /")(t.Context()))
 		assert.Equal(t, []string{"", "", "", "1", "1"}, s.headers("Retry-Upstream"))
 	})
-	bubble(t, "a handler's own loop", func(t *testing.T) {
+	rig.Bubble(t, "a handler's own loop", func(t *testing.T) {
 		last, s := overPipes(t, web(), down)
 		c := dial(t, web(), wrap(t, calling(func(ctx context.Context) error {
 			_ = last.caller("GET /a")(ctx)
@@ -123,7 +124,7 @@ func TestOtherLayersAreFound(t *testing.T) {
 		assert.Len(t, s.arrived(), 3+3+1)
 		assert.Equal(t, []string{"handler-loop"}, last.layers)
 	})
-	bubble(t, "a Do", func(t *testing.T) {
+	rig.Bubble(t, "a Do", func(t *testing.T) {
 		c, s := overPipes(t, web(), down)
 		gaveUp(t, policy.Do(t.Context(), web(), c.caller("GET /")), policy.ReasonRetryBelow)
 		assert.Len(t, s.arrived(), 3)
@@ -131,13 +132,13 @@ func TestOtherLayersAreFound(t *testing.T) {
 }
 
 func TestWhatAHandlerTellsItsCaller(t *testing.T) {
-	bubble(t, "a hint goes out as Retry-After, and our client keeps its exact length", func(t *testing.T) {
+	rig.Bubble(t, "a hint goes out as Retry-After, and our client keeps its exact length", func(t *testing.T) {
 		last, s := overPipes(t, web(attempts(1)), answer(503, "", "Grpc-Retry-Pushback-Ms", "250"))
 		got := dial(t, web(attempts(2)), wrap(t, calling(last.caller("GET /")))).send(t.Context(), "GET /", nil)
 		assert.Equal(t, "1", got.header.Get("Retry-After"))
 		assert.InDelta(t, 300*ms, s.arrived()[1].at.Sub(s.arrived()[0].at), float64(50*ms))
 	})
-	bubble(t, "its own longer hint stands", func(t *testing.T) {
+	rig.Bubble(t, "its own longer hint stands", func(t *testing.T) {
 		last, _ := overPipes(t, web(attempts(1)), answer(503, "", "Retry-After", "2"))
 		c := dial(t, web(), wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			_ = last.caller("GET /")(r.Context())
@@ -146,7 +147,7 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 		assert.Equal(t, []string{"60"}, c.send(t.Context(), "GET /", nil).header.Values("Retry-After"))
 	})
 	for _, status := range []int{200, 404} {
-		bubble(t, fmt.Sprint("a ", status, " carries no stop"), func(t *testing.T) {
+		rig.Bubble(t, fmt.Sprint("a ", status, " carries no stop"), func(t *testing.T) {
 			last, _ := overPipes(t, web(), down)
 			c := dial(t, web(), wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				_ = last.caller("GET /")(r.Context())
@@ -155,7 +156,7 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 			assert.Empty(t, c.send(t.Context(), "GET /", nil).header.Values("Grpc-Retry-Pushback-Ms"))
 		})
 	}
-	bubble(t, "a write that a retry would repeat stops it, even after a panic", func(t *testing.T) {
+	rig.Bubble(t, "a write that a retry would repeat stops it, even after a panic", func(t *testing.T) {
 		last, s := overPipes(t, web(), ok)
 		inner := wrap(t, calling(func(ctx context.Context) error { panic(last.caller("POST /")(ctx) == nil) }))
 		c := dial(t, web(), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -169,7 +170,7 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 		opts []httpretry.HandlerOption
 		runs int
 	}{"a stalled handler refuses retries": {nil, 5}, "unless it is told not to": {[]httpretry.HandlerOption{httpretry.WithoutStallRefusal()}, 15}} {
-		bubble(t, name, func(t *testing.T) {
+		rig.Bubble(t, name, func(t *testing.T) {
 			s := &script{handlers: []http.HandlerFunc{hang}}
 			handler := wrap(t, s, c.opts...)
 			var calls sync.WaitGroup
@@ -181,7 +182,7 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 			assert.Len(t, s.arrived(), c.runs)
 		})
 	}
-	bubble(t, "a body that streams has its own time and attempts", func(t *testing.T) {
+	rig.Bubble(t, "a body that streams has its own time and attempts", func(t *testing.T) {
 		last, _ := overPipes(t, web(), down, down, ok)
 		c := dial(t, web(), wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			w.(http.Flusher).Flush()
@@ -204,7 +205,7 @@ func TestKeys(t *testing.T) {
 			return nil
 		}
 	}
-	bubble(t, "each run of a Do sends a write under the same key", func(t *testing.T) {
+	rig.Bubble(t, "each run of a Do sends a write under the same key", func(t *testing.T) {
 		c, s := overPipes(t, web(keyed), ok)
 		require.NoError(t, policy.Do(t.Context(), web(), failOnce(func(ctx context.Context) {
 			c.send(ctx, "POST /a", order())
@@ -217,7 +218,7 @@ func TestKeys(t *testing.T) {
 		assert.Equal(t, keys[:3], keys[3:])
 		assert.Equal(t, 3, distinct(keys))
 	})
-	bubble(t, "the derived keys are those of the protocol's test vectors", func(t *testing.T) {
+	rig.Bubble(t, "the derived keys are those of the protocol's test vectors", func(t *testing.T) {
 		c, s := overPipes(t, web(keyed), ok)
 		require.NoError(t, policy.Do(t.Context(), web(), func(ctx context.Context) error {
 			key, err := idempotency.StepKey(ctx, "pay")
@@ -231,13 +232,13 @@ func TestKeys(t *testing.T) {
 		budget policy.Budget
 		body   io.Reader
 	}{"an Unsafe write": {web(), order()}, "a write whose body cannot be hashed": {web(keyed), io.NopCloser(order())}} {
-		bubble(t, "a Do is not run again after "+name, func(t *testing.T) {
+		rig.Bubble(t, "a Do is not run again after "+name, func(t *testing.T) {
 			client, s := overPipes(t, c.budget, ok)
 			gaveUp(t, policy.Do(t.Context(), web(), failOnce(func(ctx context.Context) { client.send(ctx, "POST /", c.body) })), policy.ReasonUnsafe)
 			assert.Len(t, s.arrived(), 1)
 		})
 	}
-	bubble(t, "StepKey is stable within a Do, and stops a handler's caller where it is not", func(t *testing.T) {
+	rig.Bubble(t, "StepKey is stable within a Do, and stops a handler's caller where it is not", func(t *testing.T) {
 		var keys []string
 		ask := func(ctx context.Context) {
 			key, err := idempotency.StepKey(ctx, "pay")
@@ -253,7 +254,7 @@ func TestKeys(t *testing.T) {
 		_, err := idempotency.StepKey(t.Context(), "")
 		assert.ErrorContains(t, err, "needs a name")
 	})
-	bubble(t, "WithScope gives a resubmitted request's writes the same keys", func(t *testing.T) {
+	rig.Bubble(t, "WithScope gives a resubmitted request's writes the same keys", func(t *testing.T) {
 		last, s := overPipes(t, web(), ok)
 		c := dial(t, web(), wrap(t, proxyTo(t, last), httpretry.WithScope(idempotency.OneTenant)))
 		require.NoError(t, last.transport.Update(web(keyed)))
@@ -263,7 +264,18 @@ func TestKeys(t *testing.T) {
 		keys := s.headers("Idempotency-Key")
 		assert.Equal(t, keys[0], keys[1])
 		assert.Equal(t, 3, distinct(append(keys, "a")))
-		assert.Equal(t, keys, s.headers("Grpc-Metadata-Idempotency-Key"))
+	})
+	rig.Bubble(t, "without a scope, a handler's own gRPC call does not get its caller's key", func(t *testing.T) {
+		retry, err := interceptor.New(web())
+		require.NoError(t, err)
+		var faults retrytest.Injector
+		bank := rig.Serve(t, new(rig.Service), faults.ServerOptions()...).Client(t, retry.DialOptions()...)
+		c := dial(t, web(), wrap(t, calling(func(ctx context.Context) error {
+			_, err := bank.Charge(ctx, new(testsvc.ChargeRequest))
+			return err
+		})))
+		require.NoError(t, c.send(t.Context(), "POST /", nil, "Idempotency-Key", "a").asError())
+		assert.Len(t, faults.Arrivals(rig.Charge)[0].Key, 36)
 	})
 	t.Run("a handler can read the key, and never sees a bad one", func(t *testing.T) {
 		handler := wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

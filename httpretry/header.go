@@ -62,10 +62,6 @@ func attemptHeader(given http.Header, plan engine.Plan) http.Header {
 	for i := 0; i < len(pairs); i += 2 {
 		h[canonical(pairs[i])] = pairs[i+1 : i+2 : i+2]
 	}
-	// A reverse proxy has copied the gateway's form of the key too, which must follow if a derived key takes its place.
-	if key := canonical(wire.Key); len(given[gatewayKey]) > 0 && slices.Equal(given[gatewayKey], given[key]) {
-		h[gatewayKey] = h[key]
-	}
 	return h
 }
 

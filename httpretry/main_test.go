@@ -13,7 +13,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -26,6 +25,7 @@ import (
 
 func TestMain(m *testing.M) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
+	rig.CollectLessOften()
 	goleak.VerifyTestMain(m)
 }
 
@@ -187,12 +187,6 @@ func (c *client) read(req *http.Request) reply {
 }
 
 func order() io.Reader { return strings.NewReader(`{"cents":100}`) }
-
-// bubble runs a subtest on the virtual clock. The bubble fails it if a goroutine is left behind.
-func bubble(t *testing.T, name string, test func(t *testing.T)) {
-	t.Helper()
-	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
-}
 
 // dial returns a client of handler, over pipes.
 func dial(t *testing.T, p policy.Policy, handler http.Handler, opts ...httpretry.Option) *client {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -21,6 +22,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -135,7 +137,7 @@ func TestARequestThatNeverLeftIsRetriedWhateverItsSafety(t *testing.T) {
 // warm leaves the client with idle connections, each of which net/http would try a broken request on.
 func warm(t *testing.T, v protocol, p policy.Policy, then http.HandlerFunc) (*client, *tcpServer) {
 	t.Helper()
-	const idle = 8
+	const idle = 4
 	var together, done sync.WaitGroup
 	together.Add(idle)
 	s := v.serve(t, func(w http.ResponseWriter, r *http.Request) {
@@ -230,7 +232,7 @@ func (zeros) Read(p []byte) (int, error) {
 }
 
 func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
-	const size = 100 << 20
+	size := underrace.Shrink[int64](100<<20, 12<<20)
 	path := filepath.Join(t.TempDir(), "upload")
 	require.NoError(t, os.WriteFile(path, nil, 0o600))
 	require.NoError(t, os.Truncate(path, size))
@@ -253,7 +255,7 @@ func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
 			require.NoError(t, err)
 			req.GetBody, req.ContentLength = open, size
 			got := c.read(req)
-			assert.Equal(t, strconv.Itoa(size), got.body)
+			assert.Equal(t, strconv.FormatInt(size, 10), got.body)
 			return got.err
 		}))
 		assert.Less(t, held.Load()-before, int64(8<<20))
@@ -265,4 +267,34 @@ func liveHeap() int64 {
 	runtime.GC()
 	runtime.ReadMemStats(&stats)
 	return int64(stats.HeapAlloc)
+}
+
+// A slowCloser gives net/http's writer the time to send a request on a connection that is being closed.
+type slowCloser struct{ net.Conn }
+
+func (c slowCloser) Close() error {
+	time.Sleep(5 * ms)
+	return c.Conn.Close()
+}
+
+// Over HTTP/1.1, cancelling a request that net/http is about to send again races with its sending.
+func TestACancelledResendIsNeverWritten(t *testing.T) {
+	for range 20 {
+		s := &script{handlers: []http.HandlerFunc{ok, ok, abort}}
+		server := httptest.NewServer(s)
+		c := newClient(t, web(quick), &http.Transport{DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			return slowCloser{conn}, err
+		}}, server.URL)
+		// The first response is left open while the second request is made, so that there are two connections.
+		first, err := c.Get(server.URL)
+		require.NoError(t, err)
+		require.NoError(t, c.send(t.Context(), "GET /", nil).err)
+		_, err = io.Copy(io.Discard, first.Body)
+		require.NoError(t, errors.Join(err, first.Body.Close()))
+
+		gaveUp(t, c.send(t.Context(), "POST /", nil, "X-Idempotency-Key", "k").err, policy.ReasonUnsafe)
+		server.Close()
+		require.Len(t, s.arrived(), 3)
+	}
 }

@@ -64,7 +64,7 @@ func TestWhichRequestsAreRetried(t *testing.T) {
 		{"POST /pay/%6Cegacy/7", "", "POST /pay/legacy/*", 1, false}, {"GET /old/7", "", "GET /old/*", 1, false},
 		{"POST " + rig.Get, "", "POST " + rig.Get, 3, false}, {"POST " + rig.Charge, "", "POST " + rig.Charge, 1, false},
 	} {
-		bubble(t, c.request+" "+c.key, func(t *testing.T) {
+		rig.Bubble(t, c.request+" "+c.key, func(t *testing.T) {
 			client, s := overPipes(t, set, down)
 			var headers []string
 			if c.key != "" {
@@ -92,7 +92,7 @@ func TestWhichStatusesAreRetried(t *testing.T) {
 	} {
 		for arrivals, statuses := range map[int][]int{3: c.retried, 1: c.others} {
 			for _, status := range statuses {
-				bubble(t, fmt.Sprint(status, " under ", c.setting), func(t *testing.T) {
+				rig.Bubble(t, fmt.Sprint(status, " under ", c.setting), func(t *testing.T) {
 					client, s := overPipes(t, web(func(b *policy.Budget) { b.RetryStatuses = c.setting }), answer(status, ""))
 					assert.Equal(t, status, client.send(t.Context(), "GET /", nil).status)
 					assert.Len(t, s.arrived(), arrivals)
@@ -114,7 +114,7 @@ func (c closeCounter) Close() error {
 }
 
 func TestRequestBodies(t *testing.T) {
-	bubble(t, "one with no GetBody gets one attempt, and the log says why", func(t *testing.T) {
+	rig.Bubble(t, "one with no GetBody gets one attempt, and the log says why", func(t *testing.T) {
 		var log bytes.Buffer
 		s := &script{handlers: []http.HandlerFunc{down}}
 		c := dial(t, web(), s, httpretry.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
@@ -122,7 +122,7 @@ func TestRequestBodies(t *testing.T) {
 		assert.Len(t, s.arrived(), 1)
 		assert.Contains(t, log.String(), "reason=uncopyable")
 	})
-	bubble(t, "each is closed once", func(t *testing.T) {
+	rig.Bubble(t, "each is closed once", func(t *testing.T) {
 		c, _ := overPipes(t, web(), down)
 		var opened, closed atomic.Int32
 		open := func() (io.ReadCloser, error) {
@@ -141,7 +141,7 @@ func TestRequestBodies(t *testing.T) {
 		assert.EqualValues(t, 4, opened.Load())
 		assert.EqualValues(t, 4, closed.Load())
 	})
-	bubble(t, "a GetBody that fails ends the call", func(t *testing.T) {
+	rig.Bubble(t, "a GetBody that fails ends the call", func(t *testing.T) {
 		c, s := overPipes(t, web(), down)
 		req, err := http.NewRequestWithContext(t.Context(), http.MethodPut, c.url, order())
 		require.NoError(t, err)
@@ -153,7 +153,7 @@ func TestRequestBodies(t *testing.T) {
 
 func TestAResponseSurvivesAWaitThatNoRetryFollows(t *testing.T) {
 	for _, size := range []int{0, 10, 64 << 10, 64<<10 + 1, 300 << 10} {
-		bubble(t, fmt.Sprint(size, " bytes"), func(t *testing.T) {
+		rig.Bubble(t, fmt.Sprint(size, " bytes"), func(t *testing.T) {
 			text := strings.Repeat("0123456789", size)[:size]
 			c, s := overPipes(t, web(), answer(503, text))
 			time.AfterFunc(10*ms, func() {
@@ -168,7 +168,7 @@ func TestAResponseSurvivesAWaitThatNoRetryFollows(t *testing.T) {
 }
 
 func TestTheCallerAndTheServerAreObeyed(t *testing.T) {
-	bubble(t, "a cancellation ends a wait", func(t *testing.T) {
+	rig.Bubble(t, "a cancellation ends a wait", func(t *testing.T) {
 		c, _ := overPipes(t, web(), down)
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(10*ms, cancel)
@@ -176,7 +176,7 @@ func TestTheCallerAndTheServerAreObeyed(t *testing.T) {
 		assert.ErrorIs(t, c.send(ctx, "GET /", nil).err, context.Canceled)
 		assert.Equal(t, 10*ms, time.Since(start))
 	})
-	bubble(t, "the client's Timeout ends the call", func(t *testing.T) {
+	rig.Bubble(t, "the client's Timeout ends the call", func(t *testing.T) {
 		c, s := overPipes(t, web(), hang)
 		c.Timeout = 2 * time.Second
 		start := time.Now()
@@ -187,7 +187,7 @@ func TestTheCallerAndTheServerAreObeyed(t *testing.T) {
 	for name, header := range map[string][]string{
 		"a hint that is too long": {"Retry-After", "99999999999999999999"}, "a stop": {"Grpc-Retry-Pushback-Ms", "-1"},
 	} {
-		bubble(t, name+" returns the response at once", func(t *testing.T) {
+		rig.Bubble(t, name+" returns the response at once", func(t *testing.T) {
 			c, s := overPipes(t, web(), answer(503, "no", header...))
 			start := time.Now()
 			assert.Equal(t, "no", c.send(t.Context(), "GET /", nil).body)
@@ -195,7 +195,7 @@ func TestTheCallerAndTheServerAreObeyed(t *testing.T) {
 			assert.Len(t, s.arrived(), 1)
 		})
 	}
-	bubble(t, "a Confirmed write is retried where its own URL has been acknowledged", func(t *testing.T) {
+	rig.Bubble(t, "a Confirmed write is retried where its own URL has been acknowledged", func(t *testing.T) {
 		c, s := overPipes(t, web(safety(policy.Confirmed)), answer(200, "", "Idempotency-Ack", "durable"), down)
 		for i, request := range []string{"POST /a", "POST /b", "POST /a"} {
 			c.send(t.Context(), request, order())
@@ -211,12 +211,12 @@ func TestHedging(t *testing.T) {
 		time.Sleep(time.Minute)
 		_, _ = io.WriteString(w, "done")
 	}
-	bubble(t, "the winner's body can be read, and the loser is cancelled", func(t *testing.T) {
+	rig.Bubble(t, "the winner's body can be read, and the loser is cancelled", func(t *testing.T) {
 		c, s := overPipes(t, hedged, hang, down, slowBody)
 		assert.Equal(t, "done", c.send(t.Context(), "GET /", nil).body)
 		assert.Less(t, s.arrived()[2].at.Sub(s.arrived()[0].at), 50*ms)
 	})
-	bubble(t, "a request with a body is not hedged", func(t *testing.T) {
+	rig.Bubble(t, "a request with a body is not hedged", func(t *testing.T) {
 		c, s := overPipes(t, hedged, hang, ok)
 		assert.Equal(t, "done", c.send(t.Context(), "PUT /", order()).body)
 		assert.Greater(t, s.arrived()[1].at.Sub(s.arrived()[0].at), hedged.AttemptTimeout)
@@ -244,13 +244,13 @@ func TestCallsPauseWithoutHoldingConnections(t *testing.T) {
 }
 
 func TestBaseTransports(t *testing.T) {
-	bubble(t, "one that ignores httptrace proves nothing", func(t *testing.T) {
+	rig.Bubble(t, "one that ignores httptrace proves nothing", func(t *testing.T) {
 		refuse := roundTripper(func(*http.Request) (*http.Response, error) {
 			return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
 		})
 		gaveUp(t, newClient(t, web(), refuse, "http://api.test").send(t.Context(), "POST /", nil).err, policy.ReasonUnsafe)
 	})
-	bubble(t, "one may fetch a token first", func(t *testing.T) {
+	rig.Bubble(t, "one may fetch a token first", func(t *testing.T) {
 		s := &script{handlers: []http.HandlerFunc{ok}}
 		base := rig.ServeHTTP(t, s)
 		tokens := newClient(t, web(), base, "http://auth.test")
@@ -261,14 +261,14 @@ func TestBaseTransports(t *testing.T) {
 		assert.Equal(t, "done", c.send(t.Context(), "POST /a", order(), "Idempotency-Key", "k").body)
 		assert.Equal(t, []string{"", "k"}, s.headers("Idempotency-Key"))
 	})
-	bubble(t, "a second Transport adds no attempts", func(t *testing.T) {
+	rig.Bubble(t, "a second Transport adds no attempts", func(t *testing.T) {
 		inner, s := overPipes(t, web(), down)
 		c := newClient(t, web(), inner.transport, inner.url)
 		assert.Equal(t, 503, c.send(t.Context(), "GET /", nil).status)
 		assert.Len(t, s.arrived(), 3)
 		assert.Equal(t, []string{"retrybudget"}, c.layers)
 	})
-	bubble(t, "a host that refuses every dial stops costing waits", func(t *testing.T) {
+	rig.Bubble(t, "a host that refuses every dial stops costing waits", func(t *testing.T) {
 		base := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return nil, syscall.ECONNREFUSED }}
 		c := newClient(t, web(), base, "http://api.test")
 		for start := time.Now(); time.Since(start) < 6*time.Second; time.Sleep(100 * ms) {
@@ -300,7 +300,7 @@ func TestABadKeyIsRefusedBeforeAnythingIsSent(t *testing.T) {
 		{"Idempotency-Key", "secret\r\nX-Admin: 1"}, {"idempotency-key", "secret\x00"}, {"Idempotency-Key", "secret "}, {"Idempotency-Key", ""},
 		{"Idempotency-Key", strings.Repeat("secret", 50)}, {"Idempotency-Key", "secret", "idempotency-key", "other"},
 	} {
-		bubble(t, fmt.Sprintf("%.20q", headers), func(t *testing.T) {
+		rig.Bubble(t, fmt.Sprintf("%.20q", headers), func(t *testing.T) {
 			c, s := overPipes(t, web(), ok)
 			err := c.send(t.Context(), "POST /", nil, headers...).err
 			require.ErrorContains(t, err, "idempotency-key must")

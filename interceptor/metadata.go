@@ -25,11 +25,27 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	if enclosing != nil && enclosing.key != "" {
 		keys = slices.DeleteFunc(keys, func(key string) bool { return key == enclosing.key })
 	}
+	if len(keys) == 0 && enclosing == nil {
+		keys = c.gatewayKey()
+	}
 	if len(keys) > 0 {
 		req.HeaderKeys, req.InboundKeys = keys, metadata.ValueFromIncomingContext(c.ctx, wire.Key)
 	}
 	req.ByMiddleware, req.Unserved = c.underMiddleware(), unserved.Find(c.ctx)
 	req.IsRetry = c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
+}
+
+// gatewayKey returns the key of the HTTP request that grpc-gateway is turning into this call, since the gateway
+// drops that header. Its calls are known by the host that it puts in their metadata.
+//
+// No other call of an HTTP handler gets the key. The gateway passes on the caller's credentials, so the server can
+// keep apart two tenants who chose the same key. A handler that calls in its own name needs a Scope for that.
+func (c *call) gatewayKey() []string {
+	key := layer.From(c.ctx).HTTPKey()
+	if key == "" || metadata.ValueFromOutgoingContext(c.ctx, "x-forwarded-host") == nil {
+		return nil
+	}
+	return []string{key}
 }
 
 // signalsRetry reports whether the outgoing values of a retry signal make this call a retry. Those that a

@@ -30,10 +30,16 @@ type Answer[E Exchange] struct {
 	derivesKeys bool
 }
 
+// An HTTPCaller is what an HTTP request says that a gRPC request would say in its context.
+type HTTPCaller struct {
+	Key string
+	// Patience, if not zero, is how long the caller will wait for the response's headers.
+	Patience time.Duration
+}
+
 // Accept is the first half of Serve, for a transport that must answer while its handler is still running.
-// patience, if not zero, is how long the caller will wait for that answer, where ctx does not say.
 // After an error, answer with that and run no handler. Otherwise call Conclude or Panicked, once.
-func Accept[E Exchange](ctx context.Context, s *Server, e E, patience time.Duration) (Answer[E], error) {
+func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) (Answer[E], error) {
 	a := Answer[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
 	var timeout time.Duration
 	if deadline, ok := ctx.Deadline(); ok {
@@ -51,8 +57,8 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, patience time.Durat
 	if err != nil {
 		return a, err
 	}
-	if patience > 0 {
-		terms.AnswerBy = a.arrived.Add(patience - s.reserve(patience))
+	if terms.HTTPKey = caller.Key; caller.Patience > 0 {
+		terms.AnswerBy = a.arrived.Add(caller.Patience - s.reserve(caller.Patience))
 	}
 	a.Run, a.derivesKeys = layer.Begin(ctx, terms), terms.Keys != nil && !e.Stream()
 	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}

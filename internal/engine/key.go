@@ -66,7 +66,6 @@ func (c *Call) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error
 	if deriver != nil && !deriver.Parent.Random {
 		values = slices.DeleteFunc(values, copied)
 	} else if slices.ContainsFunc(values, copied) {
-		values = slices.Compact(values) // A gateway may copy it by two ways at once.
 		c.run.NoteKeyPassedOn()
 	}
 	key, err := keys.One(values)

@@ -78,7 +78,7 @@ type Exchange interface {
 // Serve runs handler, whose calls learn from their context whether they may retry. It then tells the caller
 // whether the request may be retried, and returns the error to answer with.
 func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.Run) error) error {
-	a, err := Accept(ctx, s, e, 0)
+	a, err := Accept(ctx, s, e, HTTPCaller{})
 	if err != nil {
 		return err
 	}

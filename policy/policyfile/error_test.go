@@ -31,7 +31,7 @@ func TestEachMistakeGetsOneMessageWithItsPlaceAndMend(t *testing.T) {
 		{"status that is no error", entry + "    retryStatuses: [503, 302]", 5, `from 400 to 599, such as 503 or 502-504, not "302"`},
 		{"class of statuses", entry + "    retryStatuses: 5xx", 5, "such as 503 or 502-504"},
 		{"range backwards", entry + "    retryStatuses: [504-502]", 5, "such as 503 or 502-504"},
-		{"misspelt HTTP method", methods + "      PSOT /v1/a: {}", 6, `did you mean "POST"?`},
+		{"misspelt HTTP method", methods + "      PSOT /v1/a: {}", 6, `unknown HTTP method "PSOT"; use one of: GET`},
 		{"path alone", methods + "      /v1/a/b: {}", 6, "for HTTP, put a method or ANY before the path"},
 		{"URL", methods + "      GET https://a.example/b: {}", 6, "write only its path"},
 		{"query", methods + "      GET /a?b=1: {}", 6, "with no query, escape or placeholder"},

@@ -35,6 +35,8 @@ type Terms struct {
 	// AnswerBy, if not zero, is when retries must end while the run has not responded. It is for an HTTP caller's
 	// timeout, which cannot be the context's deadline since it does not cover the response's body.
 	AnswerBy time.Time
+	// HTTPKey is the Idempotency-Key of the HTTP request that the run serves.
+	HTTPKey string
 	// Keys derives the keys of the calls made inside.
 	Keys *keys.Deriver
 	// Gate is that of a Do or a Keep, and Ticket is set if the run follows a pause there.
@@ -154,6 +156,22 @@ func (r *Run) AnswerBy() (by time.Time, ok bool) {
 	return time.Time{}, false
 }
 
+// HTTPKey returns the Terms.HTTPKey of the request that the Run is part of, or "".
+func (r *Run) HTTPKey() string {
+	if r = r.serving(); r == nil {
+		return ""
+	}
+	return r.terms.HTTPKey
+}
+
+// serving returns the Run of the handler that r is part of, or nil.
+func (r *Run) serving() *Run {
+	for r != nil && !r.terms.Serves {
+		r = r.parent
+	}
+	return r
+}
+
 // Request returns the request that the server around the Run watches for a stall, or nil.
 func (r *Run) Request() *stall.Request {
 	for ; r != nil; r = r.parent {
@@ -165,20 +183,12 @@ func (r *Run) Request() *stall.Request {
 }
 
 // InHandler reports whether a server has read the retry signals of the request that the Run is part of.
-func (r *Run) InHandler() bool {
-	for r != nil && !r.terms.Serves {
-		r = r.parent
-	}
-	return r != nil
-}
+func (r *Run) InHandler() bool { return r.serving() != nil }
 
 // Calls returns what is remembered of the calls made for the request that the Run is part of. It is nil if there
 // is no such request, or if that is a stream, has responded or has ended.
 func (r *Run) Calls() *loops.Memory {
-	for r != nil && !r.terms.Serves {
-		r = r.parent
-	}
-	if r == nil || r.terms.Streams || r.responded.Load() || r.ended.Load() {
+	if r = r.serving(); r == nil || r.terms.Streams || r.responded.Load() || r.ended.Load() {
 		return nil
 	}
 	return &r.calls

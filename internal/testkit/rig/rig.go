@@ -76,7 +76,12 @@ func Serve(t TB, service testsvc.TestServiceServer, opts ...grpc.ServerOption) *
 
 // ServeTCP is Serve on loopback TCP, and so on the real clock.
 func ServeTCP(t TB, service testsvc.TestServiceServer, opts ...grpc.ServerOption) *Server {
-	return serve(t, registering(service), func() listener { return listenTCP(t) }, opts)
+	return ServeAnyTCP(t, registering(service), opts...)
+}
+
+// ServeAnyTCP is ServeAny on loopback TCP.
+func ServeAnyTCP(t TB, register func(*grpc.Server), opts ...grpc.ServerOption) *Server {
+	return serve(t, register, func() listener { return listenTCP(t) }, opts)
 }
 
 func registering(service testsvc.TestServiceServer) func(*grpc.Server) {

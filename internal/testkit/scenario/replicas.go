@@ -109,7 +109,7 @@ func (s Sickness) Run(t rig.TB, stack Stack) ClusterResult {
 		clients[i] = testsvc.NewTestServiceClient(conn)
 	}
 
-	offer(clients, func(call int) bool { return call < replicaCalls }, replicaEvery, func(call int, err error) {
+	offer(inTurn(clients), func(call int) bool { return call < replicaCalls }, replicaEvery, func(call int, err error) {
 		mu.Lock()
 		defer mu.Unlock()
 		if latencies = append(latencies, time.Since(start)-time.Duration(call)*replicaEvery); err == nil {

@@ -97,29 +97,41 @@ type Result struct {
 	LastFailure time.Duration
 }
 
+// A caller makes the call of the given number.
+type caller func(call int) error
+
 // Run runs the scenario to its end.
 func (s Scenario) Run(t rig.TB, stack Stack) Result {
+	return s.run(func(arrive func(call int) codes.Code) caller {
+		server := rig.Serve(t, &rig.Service{OnGet: func(_ context.Context, req *testsvc.GetRequest) (*testsvc.GetResponse, error) {
+			call, err := strconv.Atoi(req.GetId())
+			if err != nil {
+				return nil, err
+			}
+			return new(testsvc.GetResponse), status.Error(arrive(call), s.Name)
+		}}, stack.Server()...)
+		return inTurn(dial(t, server, stack, s.Clients))
+	})
+}
+
+// run is given a function that starts a server, which answers each arrival with the code from arrive.
+func (s Scenario) run(serve func(arrive func(call int) codes.Code) caller) Result {
 	var (
 		mu       sync.Mutex
 		arrivals int
 		fate     = s.fate()
 		start    = time.Now()
 	)
-	server := rig.Serve(t, &rig.Service{OnGet: func(_ context.Context, req *testsvc.GetRequest) (*testsvc.GetResponse, error) {
-		call, err := strconv.Atoi(req.GetId())
-		if err != nil {
-			return nil, err
-		}
+	send := serve(func(call int) codes.Code {
+		defer time.Sleep(answerTime)
 		mu.Lock()
+		defer mu.Unlock()
 		arrivals++
-		code := fate(call, time.Since(start))
-		mu.Unlock()
-		time.Sleep(answerTime)
-		return new(testsvc.GetResponse), status.Error(code, s.Name)
-	}}, stack.Server()...)
+		return fate(call, time.Since(start))
+	})
 
 	var succeeded, lastFailure atomic.Int64
-	offer(dial(t, server, stack, s.Clients), func(call int) bool { return call < s.Calls }, s.Every, func(_ int, err error) {
+	offer(send, func(call int) bool { return call < s.Calls }, s.Every, func(_ int, err error) {
 		if err == nil {
 			succeeded.Add(1)
 		} else {
@@ -134,6 +146,14 @@ func (s Scenario) Run(t rig.TB, stack Stack) Result {
 	}
 }
 
+// inTurn deals the calls to the clients.
+func inTurn(clients []testsvc.TestServiceClient) caller {
+	return func(call int) error {
+		_, err := clients[call%len(clients)].Get(context.Background(), &testsvc.GetRequest{Id: strconv.Itoa(call)})
+		return err
+	}
+}
+
 func dial(t rig.TB, server *rig.Server, stack Stack, n int) []testsvc.TestServiceClient {
 	clients := make([]testsvc.TestServiceClient, n)
 	for i := range clients {
@@ -143,13 +163,10 @@ func dial(t rig.TB, server *rig.Server, stack Stack, n int) []testsvc.TestServic
 }
 
 // offer begins calls on schedule, whatever became of earlier ones, and waits for them all.
-func offer(clients []testsvc.TestServiceClient, more func(call int) bool, every time.Duration, done func(call int, err error)) {
+func offer(send caller, more func(call int) bool, every time.Duration, done func(call int, err error)) {
 	var wg sync.WaitGroup
 	for i := 0; more(i); i++ {
-		wg.Go(func() {
-			_, err := clients[i%len(clients)].Get(context.Background(), &testsvc.GetRequest{Id: strconv.Itoa(i)})
-			done(i, err)
-		})
+		wg.Go(func() { done(i, send(i)) })
 		time.Sleep(every)
 	}
 	wg.Wait()

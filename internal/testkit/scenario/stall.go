@@ -48,7 +48,7 @@ func Stall(t rig.TB, stack Stack, freeze time.Duration, clients int) (recovery t
 		at := time.Duration(call) * stallEvery
 		return at < thawAt+StallLimit && at < max(thawAt, time.Duration(lastFailed.Load()))+10*time.Second
 	}
-	offer(dial(t, server, stack, clients), more, stallEvery, func(call int, err error) {
+	offer(inTurn(dial(t, server, stack, clients)), more, stallEvery, func(call int, err error) {
 		mu.Lock()
 		defer mu.Unlock()
 		if err != nil {
