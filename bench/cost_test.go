@@ -138,29 +138,30 @@ func keyed() *interceptor.Client {
 	return must(interceptor.New(b))
 }
 
-func BenchmarkUnary(b *testing.B) {
-	measureAll(b, overBufconn(b, func(c testsvc.TestServiceClient) call {
-		return func(ctx context.Context) error {
-			_, err := c.Get(ctx, &testsvc.GetRequest{Id: "7"})
-			return err
-		}
-	}), 1, 64)
+func unaryCall(c testsvc.TestServiceClient) call {
+	return func(ctx context.Context) error {
+		_, err := c.Get(ctx, &testsvc.GetRequest{Id: "7"})
+		return err
+	}
 }
 
-// BenchmarkStream reads a server stream of ten messages, the one shape that middleware retries.
-func BenchmarkStream(b *testing.B) {
-	variants := overBufconn(b, func(c testsvc.TestServiceClient) call {
-		return func(ctx context.Context) error {
-			stream, err := c.Watch(ctx, &testsvc.WatchRequest{Until: 10})
-			for err == nil {
-				_, err = stream.Recv()
-			}
-			if errors.Is(err, io.EOF) {
-				return nil
-			}
-			return err
+// streamCall reads a server stream of ten messages, the one shape that middleware retries.
+func streamCall(c testsvc.TestServiceClient) call {
+	return func(ctx context.Context) error {
+		stream, err := c.Watch(ctx, &testsvc.WatchRequest{Until: 10})
+		for err == nil {
+			_, err = stream.Recv()
 		}
-	})
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	}
+}
+
+func BenchmarkUnary(b *testing.B) { measureAll(b, overBufconn(b, unaryCall), 1, 64) }
+
+func BenchmarkStream(b *testing.B) {
 	// failsafe-go has no stream interceptor.
-	measureAll(b, slices.DeleteFunc(variants, func(v variant) bool { return v.lib == "failsafe" }), 1, 64)
+	measureAll(b, slices.DeleteFunc(overBufconn(b, streamCall), func(v variant) bool { return v.lib == "failsafe" }), 1, 64)
 }
