@@ -244,7 +244,8 @@ func TestProbes(t *testing.T) {
 	})
 	bubble(t, "have time to succeed, though the oldest calls are about to run out of it", func(t *testing.T) {
 		f := setup{}.down(t, web(maxPause(time.Hour)))
-		time.AfterFunc(8*time.Second, func() { f.Always(rig.Get, retrytest.Pass().After(time.Second)) })
+		// Call 400 begins at 8 s. If the server came back in the same instant, that call could still find it down.
+		time.AfterFunc(8*time.Second-ms, func() { f.Always(rig.Get, retrytest.Pass().After(time.Second)) })
 		var wg sync.WaitGroup
 		for i := range 500 {
 			wg.Go(func() {
