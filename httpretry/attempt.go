@@ -25,9 +25,7 @@ type attempt struct {
 	call    *call
 	earlier *attempt
 
-	// request is nil if its body could not be had, and unopened then says why.
 	request  *http.Request
-	unopened error
 	deadline time.Time
 	isRetry  bool
 	route    replica.Route
@@ -43,7 +41,7 @@ type attempt struct {
 
 var (
 	errTimedOut = fmt.Errorf("no response within the attempt's timeout: %w", context.DeadlineExceeded)
-	errBroken   = fmt.Errorf("the connection broke before the response: %w", io.ErrUnexpectedEOF)
+	errBroken   = fmt.Errorf("the connection or the stream broke before any response: %w", io.ErrUnexpectedEOF)
 )
 
 type attemptKey struct{}
@@ -76,13 +74,8 @@ func (c *call) NewAttempt(plan engine.Plan) *attempt {
 	a := &attempt{call: c, earlier: c.latest, deadline: plan.Deadline, isRetry: plan.Previous > 0}
 	c.latest = a
 	a.Context, a.cancel = context.WithCancelCause(c.state.Context())
-	body, err := c.body.open()
-	if err != nil {
-		a.unopened = policy.Permanent(fmt.Errorf("GetBody: %w", err))
-		return a
-	}
 	a.request = c.request.WithContext(httptrace.WithClientTrace(a, a.watch.trace(a.cancel)))
-	a.request.Body, a.request.Header = body, attemptHeader(c.request.Header, plan)
+	a.request.Header = attemptHeader(c.request.Header, plan)
 	// With no GetBody, net/http says why it wanted to send the request again. See turnedAway.
 	if match.Repeats(c.state.Budget().Safety, false) {
 		a.request.GetBody = nil
@@ -105,11 +98,20 @@ func (a *attempt) interrupt(cause error) {
 // Send makes the attempt through the base transport. It uses a timer in place of a deadline, which would also
 // cut off the response's body.
 func (c *call) Send(a *attempt) engine.Result {
-	if a.request == nil {
-		return engine.Result{Failure: policy.Failure{Err: a.unopened, NeverSent: true}}
-	}
 	timer := time.AfterFunc(time.Until(a.deadline), func() { a.interrupt(errTimedOut) })
 	defer timer.Stop()
+	if c.body.exists() {
+		body, err := c.body.open(a)
+		if err != nil {
+			if a.Err() == nil {
+				err = policy.Permanent(fmt.Errorf("GetBody: %w", err))
+			}
+			return engine.Result{Failure: policy.Failure{Err: err, NeverSent: true}}
+		}
+		a.request.Body = body
+		// Over HTTP/1.1, net/http does not return while a Read of the body is blocked. Closing the body ends that Read.
+		defer context.AfterFunc(a, func() { _ = body.Close() })()
+	}
 	resp, err := c.transport.base.RoundTrip(a.request)
 	if err == nil && resp == nil {
 		err = errors.New("the base transport returned neither a response nor an error")
@@ -154,11 +156,15 @@ func (c *call) failure(a *attempt, err error) engine.Result {
 		// Elsewhere these need not mean a failure of the network, so the classifier cannot know them.
 		err = fmt.Errorf("%w: %w", errBroken, err)
 	}
+	turnedAway := a.watch.turnedAway(err)
+	if found := cannotResendText.FindStringSubmatch(err.Error()); found != nil {
+		err = errors.New(found[1]) // The rest asks for a GetBody, which the caller may well have given.
+	}
 	r := c.result(a, err)
 	if r.NeverSent = a.watch.neverConnected(); r.NeverSent && c.request.Context().Err() == nil {
 		r.DownFor = c.dialFailures().Failed(time.Now(), c.state.Budget().Total)
 	}
-	r.NeverSent = r.NeverSent || a.watch.turnedAway(err)
+	r.NeverSent = r.NeverSent || turnedAway
 	a.cancel(err)
 	return r
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/unserved"
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
@@ -41,6 +42,12 @@ func (c *call) describe(enclosing *attempt) engine.Request {
 	}
 	if r.HeaderKeys = valuesInAnyCase(req.Header, wire.Key); len(r.HeaderKeys) > 0 {
 		r.HasKey, r.InboundKeys = true, metadata.ValueFromIncomingContext(ctx, wire.Key)
+	}
+	// A write that is redirected is still the same write, though net/http knows nothing of the key that we gave it.
+	if from := req.Response; from != nil && from.Request != nil && from.Request.Method == req.Method {
+		if key := from.Request.Header.Get(canonical(wire.Key)); key != "" {
+			r.KeyChoice = keys.Choice{Mode: keys.Given, Value: key}
+		}
 	}
 	// A reverse proxy copies the signals of the request that it serves. NewHandler would have read them already.
 	if !r.IsRetry && !layer.From(ctx).InHandler() {
@@ -79,7 +86,7 @@ func (c *call) Fingerprint() []byte {
 	uri := c.request.URL.RequestURI()
 	sum := sha256.New()
 	sum.Write(append(binary.BigEndian.AppendUint64(nil, uint64(len(uri))), uri...))
-	if err := c.body.copyTo(sum); err != nil {
+	if err := c.body.copyTo(c.request.Context(), sum); err != nil {
 		return nil
 	}
 	return sum.Sum(nil)

@@ -2,6 +2,7 @@ package httpretry_test
 
 import (
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -125,6 +126,7 @@ func TestHTTP2Frames(t *testing.T) {
 				}
 				got := client.send(t.Context(), request, body)
 				assert.Equal(t, want, client.reasons(), "%v", got.err)
+				assert.NotContains(t, fmt.Sprint(got.err), "GetBody", "the caller did give one")
 				assert.EqualValues(t, len(want), arrivals.Load())
 			})
 		}

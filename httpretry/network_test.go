@@ -298,3 +298,48 @@ func TestACancelledResendIsNeverWritten(t *testing.T) {
 		require.Len(t, s.arrived(), 3)
 	}
 }
+
+// A slowSeeker is a file that every attempt shares. Its reads are slow, so one is under way when an answer comes early.
+type slowSeeker struct{ *strings.Reader }
+
+func (s slowSeeker) Read(p []byte) (int, error) {
+	time.Sleep(2 * ms)
+	return s.Reader.Read(p[:min(len(p), 8<<10)])
+}
+
+func TestRequestBodiesOverTCP(t *testing.T) {
+	eachProtocol(t, "a retry does not share its body with the attempt before it", func(t *testing.T, v protocol) {
+		text := strings.Repeat("0123456789", 20_000)
+		early := func(w http.ResponseWriter, _ *http.Request) {
+			_ = http.NewResponseController(w).EnableFullDuplex() // Otherwise HTTP/1.1 reads the body before it answers.
+			w.Header().Set("Retry-After", "0")
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+		count := func(w http.ResponseWriter, r *http.Request) {
+			n, _ := io.Copy(io.Discard, r.Body)
+			_, _ = io.WriteString(w, strconv.FormatInt(n, 10))
+		}
+		for range 5 {
+			c, _ := v.start(t, web(quick), early, count)
+			file := slowSeeker{strings.NewReader(text)}
+			req, err := http.NewRequestWithContext(t.Context(), http.MethodPut, c.url, struct{ io.Reader }{file})
+			require.NoError(t, err)
+			req.GetBody = func() (io.ReadCloser, error) {
+				_, err := file.Seek(0, io.SeekStart)
+				return io.NopCloser(struct{ io.Reader }{file}), err
+			}
+			require.Equal(t, strconv.Itoa(len(text)), c.read(req).body)
+		}
+	})
+	eachProtocol(t, "the timeout ends an upload whose source has stalled", func(t *testing.T, v protocol) {
+		c, _ := v.start(t, web(quick, func(b *policy.Budget) { b.AttemptTimeout = 200 * ms }), hang)
+		source, _ := io.Pipe()
+		assert.ErrorIs(t, c.send(t.Context(), "POST /", source).err, context.DeadlineExceeded)
+	})
+	eachProtocol(t, "a key that we made survives a redirect", func(t *testing.T, v protocol) {
+		c, s := v.start(t, web(quick, keyed), abort, answer(307, "", "Location", "/b"), answer(303, "", "Location", "/c"), ok)
+		assert.Equal(t, "done", c.send(t.Context(), "POST /a", order()).body)
+		keys := s.headers("Idempotency-Key")
+		assert.Equal(t, []string{keys[0], keys[0], keys[0], ""}, keys)
+	})
+}

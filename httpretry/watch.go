@@ -84,9 +84,14 @@ func (w *watch) neverConnected() bool {
 	return w.asked && w.conn == nil && w.sends == 0
 }
 
-// turnedAwayText is net/http's error for a stream that HTTP/2 promises the server has not processed, if it has
-// no way to send the body again.
-var turnedAwayText = regexp.MustCompile(`^http2: Transport: cannot retry err \[(http2: Transport received Server's graceful shutdown GOAWAY|stream error: stream ID \d+; REFUSED_STREAM)`)
+// cannotResend begins net/http's error for a request that it would send again, if it had a way to get the body.
+const cannotResend = `^http2: Transport: cannot retry err \[`
+
+var (
+	cannotResendText = regexp.MustCompile(cannotResend + `(.*)\] after `)
+	// turnedAwayText has the causes for which HTTP/2 promises that the server has not processed the stream.
+	turnedAwayText = regexp.MustCompile(cannotResend + `(http2: Transport received Server's graceful shutdown GOAWAY|stream error: stream ID \d+; REFUSED_STREAM)`)
+)
 
 // turnedAway reports whether an attempt that failed with err is as good as never sent.
 func (w *watch) turnedAway(err error) bool {

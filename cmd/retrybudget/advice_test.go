@@ -68,6 +68,7 @@ func TestHTTPDependencies(t *testing.T) {
 		}
 		assert.NotContains(t, got.stdout, "retryOn")
 	}
+	assert.Contains(t, tool("", "explain", "testdata/http.yaml", "billing", "/v1/charges").stdout, "This is for gRPC.")
 	assert.Contains(t, tool(entry, "explain", "-", "ledger", "GET /").stdout, "[408, 429, 500, 502-504, 507, 509, 512-599]")
 
 	descriptors := "--descriptors=" + descriptorSet(t, "Ledger")

@@ -107,7 +107,7 @@ func (x explanation) remarks(r explainResult) []string {
 	add(b.RetriesOff, "Retries are off: a call gets one attempt, and a failure tells the layers above to stop.")
 	isHTTP := match.IsHTTP(r.Method)
 	byDefault := !slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool { return s.Name == "defaultSafety" })
-	add(r.speaksHTTP && r.Method == "", "Over HTTP, safety depends on the request; give one as METHOD, such as 'POST /v1/orders'.")
+	add(r.speaksHTTP && !isHTTP, "This is for gRPC. For HTTP, give a method and a path as METHOD, such as 'POST /v1/orders'.")
 	add(undeclared && strings.HasPrefix(r.Method, match.AnyVerb), "Safety is idempotent instead for GET, HEAD, OPTIONS, PUT and DELETE.")
 	add(undeclared && byDefault && isHTTP && b.Safety == policy.Unsafe, "Safety is keyed instead if the caller sets Idempotency-Key.")
 	add(undeclared && !r.protoKnown && !isHTTP, "Safety is idempotent instead if the method has an idempotency_level; see --descriptors.")

@@ -37,6 +37,7 @@ func TestEachMistakeGetsOneMessageWithItsPlaceAndMend(t *testing.T) {
 		{"query", methods + "      GET /a?b=1: {}", 6, "with no query, escape or placeholder"},
 		{"placeholder", methods + "      GET /a/{id}: {}", 6, "with no query, escape or placeholder"},
 		{"other placeholder", methods + "      GET /a/:id/b: {}", 6, "with no query, escape or placeholder"},
+		{"third placeholder", methods + "      GET /a/<id>: {}", 6, "with no query, escape or placeholder"},
 		{"gRPC codes for HTTP", methods + "      GET /a: {retryOn: [ABORTED]}", 6, "does nothing for HTTP requests; use retryStatuses"},
 		{"stream setting for HTTP", methods + "      GET /a: {longLived: true}", 6, "does nothing for HTTP requests; remove it"},
 		{"duplicate request", methods + "      GET /a: {}\n      get   a: {}", 7, "GET /a already has a rule on line 6"},

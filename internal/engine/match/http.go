@@ -24,7 +24,7 @@ var (
 )
 
 // validPath refuses a query, an escape and a router's placeholder, which would never match.
-var validPath = regexp.MustCompile(`^/[^\pZ\pC*?#%{}]*\*?$`)
+var validPath = regexp.MustCompile(`^/[^\pZ\pC*?#%{}<>]*\*?$`)
 
 func validHTTP(pattern string) bool {
 	verb, path := SplitHTTP(pattern)

@@ -3,57 +3,10 @@ package httpretry
 import (
 	"bytes"
 	"context"
-	"errors"
 	"io"
 	"net/http"
 	"time"
 )
-
-// A requestBody hands out the body of a request, once for each attempt.
-type requestBody struct {
-	request *http.Request
-	// sent says that the request's own Body has gone to the base transport, which closes it.
-	sent bool
-	// reopened says that GetBody has been called. The request's own Body is not sent after that, since the two
-	// may share a file's offset.
-	reopened bool
-}
-
-func (b *requestBody) exists() bool { return b.request.Body != nil && b.request.Body != http.NoBody }
-
-func (b *requestBody) canRepeat() bool { return !b.exists() || b.request.GetBody != nil }
-
-func (b *requestBody) open() (io.ReadCloser, error) {
-	if b.exists() && (b.sent || b.reopened) {
-		return b.request.GetBody()
-	}
-	b.sent = true
-	return b.request.Body, nil
-}
-
-// copyTo writes the body to w, and leaves it fit to be sent.
-func (b *requestBody) copyTo(w io.Writer) error {
-	if !b.exists() {
-		return nil
-	}
-	if !b.canRepeat() {
-		return errors.ErrUnsupported
-	}
-	body, err := b.request.GetBody()
-	if err != nil {
-		return err
-	}
-	b.reopened = true
-	_, err = io.Copy(w, body)
-	return errors.Join(err, body.Close())
-}
-
-// closeIfUnsent keeps a RoundTripper's promise to close the body, whatever happens.
-func (b *requestBody) closeIfUnsent() {
-	if b.exists() && !b.sent {
-		_ = b.request.Body.Close()
-	}
-}
 
 const (
 	// drainLimit is the most that is read of a response which is to be retried. A longer one costs its connection.
@@ -114,6 +67,12 @@ func (b *responseBody) await(ctx context.Context, limit time.Duration) {
 // keep makes resp the attempt's response.
 func (a *attempt) keep(resp *http.Response) {
 	a.response, resp.Request = resp, a.call.request
+	// The key is for a redirect, and for a caller that will submit the request again. The attempt's own request will
+	// not do, since its context ends with the body.
+	if a.call.state.Key() != "" {
+		resp.Request = new(*a.call.request)
+		resp.Request.Header = a.request.Header
+	}
 	if resp.Body == nil {
 		resp.Body = http.NoBody
 	}
