@@ -50,6 +50,7 @@ type callOptions struct {
 	// failFast is an explicit WaitForReady(false).
 	failFast    bool
 	customCodec bool
+	wantsHeader bool
 }
 
 // read fills in o, and the parts of req that options decide. It reads them all, even after an error.
@@ -75,6 +76,8 @@ func (o *callOptions) read(opts []grpc.CallOption, req *engine.Request) (firstEr
 			} else {
 				o.deliveries = append(o.deliveries, opt.delivery)
 			}
+		case grpc.HeaderCallOption:
+			o.wantsHeader = true
 		case grpc.PerRPCCredsCallOption:
 			req.OwnCredentials = true
 		case grpc.FailFastCallOption:

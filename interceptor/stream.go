@@ -30,12 +30,14 @@ type stream struct {
 	state    engine.Call
 	desc     *grpc.StreamDesc
 	streamer grpc.Streamer
-	// ctx lasts as long as the stream, where an attempt's ends with the attempt.
-	ctx    context.Context
-	cancel context.CancelFunc
+	// cancelLatest ends the latest attempt, even one that a panic has kept from opening. Only the driver uses it.
+	cancelLatest context.CancelFunc
 
 	mu      sync.Mutex
 	changed sync.Cond
+	// ctx lasts as long as the stream, where an attempt's ends with the attempt. It is nil until the caller asks for it.
+	ctx     context.Context
+	cancel  context.CancelFunc
 	current *streamAttempt
 	// opened is the last attempt that opened.
 	opened *streamAttempt
@@ -92,7 +94,6 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 		return nil, runOnFinish(opts, err)
 	}
 	s.changed.L = &s.mu
-	s.ctx, s.cancel = context.WithCancel(s.call.ctx)
 	s.buffer = replayBuffer{limit: s.state.Budget().ReplayBytes, clientLimit: s.state.Budget().ClientReplayBytes, client: &cl.replayBytes}
 	if option := s.call.options.resume; option != nil {
 		s.resume = &resumption{resumeOption: option}
@@ -128,7 +129,8 @@ func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 
 func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
 	a := &streamAttempt{step: step}
-	ctx, cancel := context.WithCancel(s.ctx)
+	ctx, cancel := context.WithCancel(s.call.ctx)
+	s.cancelLatest = cancel
 	opts := s.call.prepare(ctx, cancel, &a.attempt, s.state.Plan(step))
 	s.state.Steer(&a.route, step, now)
 	s.startClock(a, now)
@@ -201,11 +203,12 @@ type attemptEnd struct {
 
 // report tells the state machine how attempt a ended, and takes the steps that follow.
 func (s *stream) report(a *streamAttempt, end attemptEnd) error {
-	got := a.answer()
-	now := time.Now()
 	if end.err == io.EOF { //nolint:errorlint // only a bare EOF is a clean end
 		end.err = nil
 	}
+	// grpc-go copies the headers for whoever asks, and after a success few callers want them. Header can still ask.
+	got := a.answer(end.err != nil || s.call.options.wantsHeader)
+	now := time.Now()
 	result := s.call.result(&a.attempt, ending{err: end.err, got: got})
 	result.NeverSent = a.turnedAway(got, result.Err)
 	result.Committed, result.Idle = end.commit, a.clock.idle(now)
@@ -221,11 +224,13 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 }
 
 // answer asks the stream, not the option targets: after a cancel grpc-go may be writing those still.
-func (a *streamAttempt) answer() *answer {
+func (a *streamAttempt) answer(withHeader bool) *answer {
 	got := new(answer)
-	got.header, _ = a.cs.Header() // an error means that there is none
+	if withHeader {
+		got.header, _ = a.cs.Header() // an error means that there is none
+	}
 	// Reading the trailers races with their arrival, unless one of these shows that the stream is closed.
-	if got.header == nil || a.drained.Load() || a.finishes.Load() > 0 {
+	if withHeader && got.header == nil || a.drained.Load() || a.finishes.Load() > 0 {
 		got.trailer = a.cs.Trailer()
 	}
 	got.peer = a.peer()
@@ -254,9 +259,14 @@ func (s *stream) finish(err error, got *answer) {
 	}
 	s.buffer.free()
 	s.changed.Broadcast()
+	cancel := s.cancel
 	s.mu.Unlock()
 
-	s.cancel()
+	for _, cancel := range [...]context.CancelFunc{s.cancelLatest, cancel} {
+		if cancel != nil {
+			cancel()
+		}
+	}
 	_ = runOnFinish(s.call.opts, err)
 }
 

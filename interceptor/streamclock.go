@@ -75,7 +75,7 @@ func (s *stream) startClock(a *streamAttempt, now time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a.clock = stopwatch{began: now, since: now, limit: a.step.Deadline.Sub(now)}
-	if deadline, ok := s.ctx.Deadline(); !ok || deadline.After(a.step.Deadline) {
+	if deadline, ok := s.call.ctx.Deadline(); !ok || deadline.After(a.step.Deadline) {
 		a.clock.timer = time.AfterFunc(a.clock.limit, func() { s.expire(a) })
 	}
 }

@@ -10,9 +10,13 @@ import (
 // out what we added for that attempt: a call made on it is not a retry, and needs a key of its own.
 func (s *stream) Context() context.Context {
 	s.mu.Lock()
-	values := context.WithoutCancel(s.opened.streamCtx)
-	s.mu.Unlock()
-	return streamContext{s.ctx, withoutMetadata(values)}
+	defer s.mu.Unlock()
+	if s.ctx == nil {
+		if s.ctx, s.cancel = context.WithCancel(s.call.ctx); s.done {
+			s.cancel()
+		}
+	}
+	return streamContext{s.ctx, withoutMetadata(context.WithoutCancel(s.opened.streamCtx))}
 }
 
 type streamContext struct {

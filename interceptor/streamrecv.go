@@ -194,8 +194,22 @@ func (s *stream) Header() (metadata.MD, error) {
 			break
 		}
 	}
+	if header == nil {
+		header = s.headerAfterSuccess()
+	}
 	returned = true
 	return copyOf(header), nil
+}
+
+// headerAfterSuccess returns the headers of a stream that ended well before anyone asked for them.
+func (s *stream) headerAfterSuccess() (header metadata.MD) {
+	s.mu.Lock()
+	a, succeeded := s.opened, s.done && s.err == nil
+	s.mu.Unlock()
+	if succeeded {
+		header, _ = a.cs.Header()
+	}
+	return header
 }
 
 // beginHeader waits for an attempt to ask for its headers. With none, it returns the stream's headers.

@@ -62,7 +62,7 @@ type outerCall struct {
 	around *layer.Run
 	// sent counts the call's own attempts. last holds what their failures said.
 	sent int
-	last policy.Failure
+	last struct{ overloaded, dropped, stop, unrepeatable bool }
 }
 
 // joinOperation looks for the operation that the call repeats, and takes over its state.
@@ -105,9 +105,9 @@ func (op *operation) after(now time.Time) *policy.Failure {
 // noteForOperation takes in the result of an attempt that failed.
 func (c *Call) noteForOperation(r *Result) {
 	c.sent++
-	c.last.Overloaded, c.last.Dropped = r.Overloaded, r.Dropped
-	c.last.Pushback.Stop = c.last.Pushback.Stop || r.Pushback.Stop
-	c.last.Unrepeatable = c.last.Unrepeatable || r.Unrepeatable
+	c.last.overloaded, c.last.dropped = r.Overloaded, r.Dropped
+	c.last.stop = c.last.stop || r.Pushback.Stop
+	c.last.unrepeatable = c.last.unrepeatable || r.Unrepeatable
 }
 
 // rememberOperation stores the operation of a call that ended with err, or forgets one that is over.
@@ -153,7 +153,8 @@ func (op *operation) meet(stored *operation) {
 
 // takeOver makes op say how call c has failed.
 func (op *operation) takeOver(c *Call, err error, gaveUp *policy.Error, now time.Time) {
-	f := c.last
+	f := policy.Failure{Overloaded: c.last.overloaded, Dropped: c.last.dropped, Unrepeatable: c.last.unrepeatable}
+	f.Pushback.Stop = c.last.stop
 	f.Err, f.NeverSent, f.Deduplicated = err, !c.maybeSent, c.deduplicated()
 	f.Pushback.Spent = op.failure.Pushback.Spent + c.sent
 	if gaveUp != nil {
