@@ -40,12 +40,6 @@ func WithScope(scope func(context.Context) (string, error)) HandlerOption {
 	})
 }
 
-// WithReserve is interceptor.WithReserve for a handler. The time that a request comes with is its context's,
-// or what a [Transport] has said of its attempt's timeout.
-func WithReserve(share float64, least time.Duration) HandlerOption {
-	return handlerOption(func(s *engine.Server) error { return s.SetReserve(share, least) })
-}
-
 // WithFleetAllowance is interceptor.WithFleetAllowance for a handler.
 func WithFleetAllowance(a policy.Allowance) HandlerOption {
 	return handlerOption(func(s *engine.Server) error {

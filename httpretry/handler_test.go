@@ -182,6 +182,17 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 			assert.Len(t, s.arrived(), c.runs)
 		})
 	}
+	for _, disabled := range []bool{false, true} {
+		rig.Bubble(t, fmt.Sprint("the fleet allowance runs out, unless Disabled is ", disabled), func(t *testing.T) {
+			c := dial(t, web(attempts(1)), wrap(t, down, httpretry.WithFleetAllowance(policy.Allowance{Tokens: 2, Disabled: disabled})))
+			var last reply
+			for range 20 {
+				last = c.send(t.Context(), "GET /", nil, "Retry-Upstream", "1")
+				time.Sleep(100 * ms)
+			}
+			assert.Equal(t, disabled, last.header.Get("Retry-Failing") == "")
+		})
+	}
 	rig.Bubble(t, "a body that streams has its own time and attempts", func(t *testing.T) {
 		last, _ := overPipes(t, web(), down, down, ok)
 		c := dial(t, web(), wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

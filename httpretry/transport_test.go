@@ -342,9 +342,9 @@ func TestBadSettingsAreRefused(t *testing.T) {
 
 	_, noHandler := httpretry.NewHandler(nil)
 	errs := []error{noHandler}
-	for _, o := range []httpretry.HandlerOption{nil, httpretry.WithScope(nil), httpretry.WithReserve(1, 0), httpretry.WithFleetAllowance(policy.Allowance{Tokens: 1})} {
+	for _, o := range []httpretry.HandlerOption{nil, httpretry.WithScope(nil), httpretry.WithFleetAllowance(policy.Allowance{Tokens: 1})} {
 		_, err := httpretry.NewHandler(ok, o)
 		errs = append(errs, err)
 	}
-	assert.Regexp(t, "(?s)needs a handler.*is nil.*WithScope.*WithReserve.*Allowance.Tokens", errors.Join(errs...))
+	assert.Regexp(t, "(?s)needs a handler.*is nil.*WithScope.*Allowance.Tokens", errors.Join(errs...))
 }

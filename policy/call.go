@@ -328,9 +328,9 @@ func (c *Call) Established(sent Step, now time.Time) {
 	}
 }
 
-// Awaited reports whether the attempt that is running follows a pause or a failure, so that other calls may
-// be waiting to hear how it goes. Otherwise a driver can save itself the timer for [Call.Established].
-func (c *Call) Awaited() bool { return c.holds.ticket != nil || c.tally.started > 1 }
+// awaited reports whether the attempt that is running follows a pause or a failure, so that other calls may
+// be waiting to hear how it goes.
+func (c *Call) awaited() bool { return c.holds.ticket != nil || c.tally.started > 1 }
 
 // Abort ends the call as if its context had been cancelled with cause, and returns Done. Call it in
 // place of Next if a wait has become pointless, say because the connection was closed.

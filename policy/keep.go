@@ -78,7 +78,7 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	keeper.IdleTimeout, keeper.OnAnswer = c.budget.IdleTimeout, k.establish
 	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1, Keeper: keeper})
 	defer k.end()
-	if c.Awaited() {
+	if c.awaited() {
 		// A function that uses no stream of ours has no other way to show that it is well.
 		defer time.AfterFunc(clock.Add(c.limits.timeout, timeoutSlack), func() {
 			defer fault.Contain(ctx, c.retrier.Logger)

@@ -84,6 +84,8 @@ type Call struct {
 	// lastRoute is that of the latest attempt, or nil.
 	lastRoute *replica.Route
 	exposure  exposure
+	// retried is set once a second attempt has been steered.
+	retried bool
 
 	// ownsRun says that run was begun for this call alone.
 	ownsRun bool
@@ -209,8 +211,9 @@ func (c *Call) Established(sent policy.Step) {
 // Keeper returns the Keep that the call is made in, or nil.
 func (c *Call) Keeper() *layer.Keeper { return c.run.Keeper() }
 
-// Awaited is [policy.Call.Awaited]. A Keep around the call may be awaited too.
-func (c *Call) Awaited() bool { return c.machine.Awaited() || c.Keeper() != nil }
+// Awaited reports whether other calls may be waiting to hear how the running attempt goes: it may be a probe, hold
+// a token, or be part of a Keep. Otherwise a stream can save itself the timer for [Call.Established].
+func (c *Call) Awaited() bool { return c.budget.MaxPause > 0 || c.retried || c.Keeper() != nil }
 
 // Release is [policy.Call.Release].
 func (c *Call) Release() { c.machine.Release() }

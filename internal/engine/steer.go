@@ -19,7 +19,7 @@ func (c *Call) Steer(route *replica.Route, step policy.Step, now time.Time) {
 	switch {
 	case c.lastRoute != nil:
 		d.Tried = c.lastRoute.TriedSoFar()
-		d.Pinned = c.pin()
+		d.Pinned, c.retried = c.pin(), true
 	case c.canMoveOn(d.Timeout):
 		d.Probing = replica.Willing
 	default:
