@@ -41,10 +41,12 @@ func ExampleBudget_Validate() {
 }
 
 func ExampleNewSet() {
-	charge := policy.WebRequest()
+	web := policy.WebRequest()
+	web.DefaultSafety = policy.Unsafe
+	charge := web
 	charge.Method, charge.Safety = "/shop.v1.Payments/Charge", policy.Confirmed
 
-	set, err := policy.NewSet(policy.WebRequest(), charge, policy.ScheduledJob())
+	set, err := policy.NewSet(web, charge, policy.ScheduledJob())
 	if err != nil {
 		log.Fatal(err)
 	}

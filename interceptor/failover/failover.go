@@ -4,7 +4,8 @@
 // pick again:
 //   - a retry, a hedge or a resume avoids the replicas that its call has tried;
 //   - a replica that fails five times in a row while another succeeds is set aside. It then gets one first
-//     attempt at a time, 100 ms apart and doubling to 5 s, until one succeeds;
+//     attempt at a time, until one succeeds. The gap starts at 100 ms and doubles up to 5 s, but grows by
+//     only a quarter while the other replicas fail too;
 //   - at most two thirds of the replicas are set aside, and no call fails for want of a preferred one.
 //
 // A Keyed write that may have run on a replica with a memory store is retried on that replica only.
