@@ -1,5 +1,6 @@
-// Soak makes mixed calls over loopback TCP while the server restarts, callers cancel and the policy is
-// reloaded. It exits with 1 if a call was lost, an effect was repeated, or goroutines or heap were left behind.
+// Soak makes mixed calls over loopback TCP while replicas fail and restart, callers cancel and the policy is
+// reloaded. It exits with 1 if a call was lost, an effect was repeated, goroutines or heap were left behind, or the
+// run was too short to exercise failover, pausing and Keep.
 package main
 
 import (
@@ -19,6 +20,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/retrybudget/retrybudget/interceptor"
+	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -26,7 +28,7 @@ import (
 
 const (
 	callers      = 32
-	restartEvery = 2 * time.Second
+	troubleEvery = time.Second
 	reloadEvery  = 20 * time.Millisecond
 	// The slack covers what a connection keeps and the runtime's own workers.
 	goroutineSlack, heapSlack = 5, 1 << 20
@@ -50,20 +52,23 @@ func main() {
 }
 
 func soak(calls int, limit time.Duration) (ok bool, err error) {
-	server := &server{addr: "127.0.0.1:0", effects: make([]atomic.Int32, calls)}
-	if err := server.startEmpty(); err != nil {
+	service := &service{effects: make([]atomic.Int32, calls)}
+	if err := service.startEmpty(); err != nil {
 		return false, err
 	}
-	defer server.stop()
+	defer service.stop()
 
-	var retries atomic.Int64
-	retry, err := interceptor.New(policy.WebRequest(), interceptor.WithObserver(policy.Observer{
-		OnCall: func(_ context.Context, r policy.Record) { retries.Add(int64(r.Retries)) },
-	}))
+	var seen events
+	retrier, err := policy.NewRetrier(budget(0), policy.WithObserver(seen.observer()))
 	if err != nil {
 		return false, err
 	}
-	conn, err := grpc.NewClient(server.addr, retry.DialOptions(
+	retry, err := interceptor.New(retrier)
+	if err != nil {
+		return false, err
+	}
+	conn, err := grpc.NewClient("soak:///", retry.DialOptions(
+		failover.DialOption(), grpc.WithResolvers(service.resolver("soak")),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
@@ -73,7 +78,7 @@ func soak(calls int, limit time.Duration) (ok bool, err error) {
 		return false, err
 	}
 	defer conn.Close() //nolint:errcheck // the program is ending
-	traffic := &traffic{client: testsvc.NewTestServiceClient(conn), effects: server.effects}
+	traffic := &traffic{client: testsvc.NewTestServiceClient(conn), retrier: retrier, effects: service.effects}
 
 	before, err := traffic.settle()
 	if err != nil {
@@ -84,18 +89,14 @@ func soak(calls int, limit time.Duration) (ok bool, err error) {
 	defer calm()
 	var (
 		wg                    sync.WaitGroup
-		restarts, reloads     int
-		restartErr, reloadErr error
+		troubles, reloads     int
+		troubleErr, reloadErr error
 	)
 	wg.Go(func() {
-		restarts, restartErr = every(trouble, restartEvery, func(int) error { return server.restart() })
+		troubles, troubleErr = every(trouble, troubleEvery, service.trouble)
 	})
 	wg.Go(func() {
-		reloads, reloadErr = every(trouble, reloadEvery, func(n int) error {
-			b := policy.WebRequest()
-			b.MaxAttempts, b.HedgeAfter = 5, time.Duration(n%2)*50*time.Millisecond
-			return retry.Update(b)
-		})
+		reloads, reloadErr = every(trouble, reloadEvery, func(n int) error { return retry.Update(budget(n)) })
 	})
 	made := traffic.run(trouble, calls)
 	took := time.Since(began)
@@ -103,24 +104,50 @@ func soak(calls int, limit time.Duration) (ok bool, err error) {
 	wg.Wait()
 
 	// The records are meant to stay, so the heap is measured beside an empty store.
-	server.stop()
-	if err := errors.Join(restartErr, reloadErr, server.startEmpty()); err != nil {
+	service.stop()
+	if err := errors.Join(troubleErr, reloadErr, service.startEmpty()); err != nil {
 		return false, err
 	}
 	after, err := traffic.settle()
 	if err != nil {
 		return false, err
 	}
-	duplicates := server.duplicates()
-	fmt.Printf("calls              %d in %v, with %d retries, %d restarts and %d reloads\n", made, took.Round(time.Second), retries.Load(), restarts, reloads)
+	duplicates := service.duplicates()
+	fmt.Printf("calls              %d in %v, with %d retries, %d troubles and %d reloads\n", made, took.Round(time.Second), seen.retries.Load(), troubles, reloads)
+	fmt.Printf("exercised          %d replicas set aside, %d outages, %d reruns of Keep\n", seen.setAside.Load(), seen.outages.Load(), traffic.reruns.Load())
 	fmt.Printf("cancelled          %d\n", traffic.cancelled.Load())
 	fmt.Printf("broke after commit %d (streams that had delivered, and cannot resume)\n", traffic.committed.Load())
 	fmt.Printf("lost calls         %d\n", traffic.lost.Load())
 	fmt.Printf("duplicate effects  %d\n", duplicates)
 	fmt.Printf("goroutines         %d at the start, %d at the end\n", before.goroutines, after.goroutines)
 	fmt.Printf("heap               %d KiB at the start, %d KiB at the end\n", before.heap>>10, after.heap>>10)
-	return traffic.lost.Load() == 0 && duplicates == 0 &&
+	return traffic.lost.Load() == 0 && duplicates == 0 && min(seen.setAside.Load(), seen.outages.Load(), traffic.reruns.Load()) > 0 &&
 		after.goroutines <= before.goroutines+goroutineSlack && after.heap <= before.heap+heapSlack, nil
+}
+
+// budget returns the nth version of the policy. Every other one hedges, and all outlast the service's outage.
+func budget(n int) policy.Budget {
+	b := policy.WebRequest()
+	b.MaxAttempts, b.Total, b.MaxPause, b.HedgeAfter = 8, 15*time.Second, 10*time.Second, time.Duration(n%2)*50*time.Millisecond
+	return b
+}
+
+type events struct{ retries, setAside, outages atomic.Int64 }
+
+func (e *events) observer() policy.Observer {
+	return policy.Observer{
+		OnCall: func(_ context.Context, r policy.Record) { e.retries.Add(int64(r.Retries)) },
+		OnReplica: func(_ context.Context, c policy.ReplicaChange) {
+			if c.SetAside {
+				e.setAside.Add(1)
+			}
+		},
+		OnDependency: func(_ context.Context, c policy.DependencyChange) {
+			if c.Down {
+				e.outages.Add(1)
+			}
+		},
+	}
 }
 
 // every calls f each interval until ctx ends, and returns how often it did.

@@ -31,14 +31,15 @@ var resume = interceptor.Resume(func(req *testsvc.WatchRequest, last *testsvc.Wa
 
 type traffic struct {
 	client  testsvc.TestServiceClient
+	retrier *policy.Retrier
 	effects []atomic.Int32
 
-	lost, cancelled, committed atomic.Int64
+	lost, cancelled, committed, reruns atomic.Int64
 }
 
 // run makes calls until they are done or until ends, and returns how many it made.
 func (t *traffic) run(until context.Context, calls int) int64 {
-	mix := []func(context.Context, int64) error{t.get, t.get, t.get, t.get, t.charge, t.charge, t.charge, t.watch, t.upload, t.chat}
+	mix := []func(context.Context, int64) error{t.get, t.get, t.get, t.keep, t.charge, t.charge, t.charge, t.watch, t.upload, t.chat}
 	var (
 		next atomic.Int64
 		wg   sync.WaitGroup
@@ -70,7 +71,7 @@ func (t *traffic) call(call func(context.Context, int64) error, n int64) {
 	err := call(ctx, n)
 	switch e, gaveUp := errors.AsType[*policy.Error](err); {
 	case err == nil:
-	case ctx.Err() != nil && status.Code(err) != codes.Unknown:
+	case ctx.Err() != nil && (status.Code(err) != codes.Unknown || errors.Is(err, context.Canceled)):
 		t.cancelled.Add(1)
 	case gaveUp && e.Reason == policy.ReasonCommitted:
 		t.committed.Add(1)
@@ -103,6 +104,29 @@ func (t *traffic) watch(ctx context.Context, _ int64) error {
 		return err
 	}
 	return inOrder(stream.Recv)
+}
+
+// keep is watch with the cursor in the caller's hands.
+func (t *traffic) keep(ctx context.Context, _ int64) error {
+	var cursor, runs int64
+	err := t.retrier.Keep(ctx, func(ctx context.Context, progress func()) error {
+		runs++
+		stream, err := t.client.Watch(ctx, &testsvc.WatchRequest{After: cursor, Until: messages})
+		for err == nil {
+			var m *testsvc.WatchResponse
+			m, err = stream.Recv()
+			if err = check(err, m.GetSequence() == cursor+1); err == nil {
+				cursor++
+				progress()
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
+	t.reruns.Add(max(runs-1, 0))
+	return check(err, cursor == messages)
 }
 
 func (t *traffic) upload(ctx context.Context, _ int64) error {
