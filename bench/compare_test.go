@@ -46,9 +46,9 @@ func success(s scenario.Scenario, b policy.Budget, title string, plain, pausing 
 	}
 }
 
-func stall(freeze time.Duration, clients int, plain, pausing float64) experiment {
+func stall(freeze time.Duration, clients int, title string, plain, pausing float64) experiment {
 	return experiment{
-		measure{name: fmt.Sprintf("stall of %.0f s, %d", freeze.Seconds(), clients), unit: "time to recover; less is better", format: "%.1f s"},
+		measure{name: fmt.Sprintf("stall of %.0f s, %d", freeze.Seconds(), clients), title: title, unit: "time to recover; less is better", format: "%.1f s"},
 		func(t *testing.T, stack scenario.Stack) float64 {
 			recovery, recovered := scenario.Stall(t, stack, freeze, clients)
 			if !recovered {
@@ -59,7 +59,7 @@ func stall(freeze time.Duration, clients int, plain, pausing float64) experiment
 	}
 }
 
-// TestCompare is a test because the virtual clock needs one. It prints the table of docs/benchmarks.md.
+// TestCompare is a test because the virtual clock needs one. It prints the tables of docs/benchmarks.md.
 func TestCompare(t *testing.T) {
 	var results []measure
 	for _, e := range []experiment{
@@ -80,15 +80,15 @@ func TestCompare(t *testing.T) {
 				return max(scenario.Return.Run(t, stack).LastFailure-scenario.BackAt, 0).Seconds()
 			}, web, atMost(0.5), atMost(0.5),
 		},
-		success(scenario.JobReturn, policy.ScheduledJob(), "", 6, 99),
+		success(scenario.JobReturn, policy.ScheduledJob(), "Jobs meet a 30 s outage", 6, 99),
 		load(scenario.JobReturn, policy.ScheduledJob(), "", 1.2, 1.2),
 		{
 			measure{name: "workers", unit: "arrivals; less is better", format: "%.0f"},
 			func(t *testing.T, stack scenario.Stack) float64 { return float64(scenario.Workers(t, stack)) },
 			policy.MessageHandler(), atMost(32000), span{1, 300},
 		},
-		stall(5*time.Second, 1, 13.2, 3), stall(5*time.Second, 50, 13.2, 5), stall(5*time.Second, 200, 13.2, 8),
-		stall(10*time.Second, 50, 33.2, 8),
+		stall(5*time.Second, 1, "", 13.2, 3), stall(5*time.Second, 50, "The server freezes for 5 s", 13.2, 5), stall(5*time.Second, 200, "", 13.2, 8),
+		stall(10*time.Second, 50, "", 33.2, 8),
 	} {
 		t.Run(e.name, func(t *testing.T) {
 			for _, c := range contendersFor(e.budget) {
@@ -98,12 +98,14 @@ func TestCompare(t *testing.T) {
 				assert.GreaterOrEqual(t, e.values[i], want.least)
 				assert.LessOrEqual(t, e.values[i], want.most)
 			}
+			e.contenders = names(contendersFor(e.budget))
 			results = append(results, e.measure)
 		})
 	}
 	all := names(contendersFor(web))
 	fmt.Print(table(all, results))
+	t.Run("replicas", func(t *testing.T) { results = append(results, compareOnReplicas(t)...) })
 	if *chartFile != "" {
-		require.NoError(t, os.WriteFile(*chartFile, []byte(chart(all, results)), 0o644))
+		require.NoError(t, os.WriteFile(*chartFile, []byte(chart(results)), 0o644))
 	}
 }

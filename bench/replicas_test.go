@@ -36,8 +36,10 @@ func balanced(b policy.Budget) []contender {
 	}
 }
 
-// TestCompareOnReplicas prints the replicas table of docs/benchmarks.md.
-func TestCompareOnReplicas(t *testing.T) {
+var charted = map[string]string{scenario.OneHangs.Name: "One of three replicas hangs", scenario.TwoFail.Name: "Two of three replicas fail"}
+
+// compareOnReplicas prints the replicas table of docs/benchmarks.md, and returns its successes for the chart.
+func compareOnReplicas(t *testing.T) (results []measure) {
 	hedged := web
 	hedged.HedgeAfter = 20 * time.Millisecond
 	all := names(balanced(web))
@@ -52,6 +54,7 @@ func TestCompareOnReplicas(t *testing.T) {
 		{scenario.AllAreFlaky, web, 0.965}, {scenario.AllAreDown, web, 0.03}, {scenario.AllDownOnMany, web, 0.03},
 	} {
 		row := "| " + c.Name + " |"
+		m := measure{title: charted[c.Name], unit: "calls that succeed; more is better", format: "%.1f%%", contenders: all}
 		for i, contender := range balanced(c.budget) {
 			synctest.Test(t, func(t *testing.T) {
 				got := c.Run(t, contender.Stack)
@@ -61,10 +64,12 @@ func TestCompareOnReplicas(t *testing.T) {
 				if strings.Contains(contender.name, "outlier") && c.Name == scenario.OneFails.Name {
 					assert.Less(t, got.Load, 1.1, "outlier detection must be in effect, or the comparison is unfair")
 				}
+				m.values = append(m.values, 100*got.Success)
 				row += fmt.Sprintf(" %.1f%%, %.2f×, %d ms |", 100*got.Success, got.Load, got.P99.Milliseconds())
 			})
 		}
-		rows = append(rows, row)
+		rows, results = append(rows, row), append(results, m)
 	}
 	fmt.Println(strings.Join(rows, "\n"))
+	return results
 }

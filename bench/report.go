@@ -13,6 +13,7 @@ import (
 // A measure is one figure for each contender. Those with a title are charted.
 type measure struct {
 	name, title, unit, format string
+	contenders                []string
 	values                    []float64
 }
 
@@ -43,7 +44,7 @@ func table(contenders []string, results []measure) string {
 
 const (
 	panelWidth, rowHeight = 410, 22
-	barLeft, barWidth     = 165, 160
+	barLeft, barWidth     = 175, 150
 	margin, heading       = 20, 46
 )
 
@@ -56,21 +57,32 @@ text{fill:#f0f6fc}.unit{fill:#9198a1}.paper{fill:#0d1117}rect.peer{fill:#656c76}
 </style>
 `
 
+// finite draws a stall that never ended at the time for which it was watched.
+func finite(value float64) float64 {
+	if math.IsInf(value, 1) {
+		return scenario.StallLimit.Seconds()
+	}
+	return value
+}
+
 // chart draws a panel of bars for each titled measure, two to a row.
-func chart(contenders []string, results []measure) string {
+func chart(results []measure) string {
 	results = slices.DeleteFunc(slices.Clone(results), func(m measure) bool { return m.title == "" })
-	panelHeight := heading + rowHeight*len(contenders) + margin
-	width, height := 2*panelWidth+margin, (len(results)+1)/2*panelHeight+margin
+	width, height, tops := 2*panelWidth+margin, margin, []int(nil)
+	for row := range slices.Chunk(results, 2) {
+		tops = append(tops, height)
+		height += heading + rowHeight*max(len(row[0].contenders), len(row[len(row)-1].contenders)) + margin
+	}
 
 	var b strings.Builder
 	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" height="%[2]d" role="img">`+"\n", width, height)
 	b.WriteString("<title>retrybudget beside other retry libraries</title>\n" + style)
 	fmt.Fprintf(&b, `<rect class="paper" width="%d" height="%d" rx="8"/>`+"\n", width, height)
 	for p, m := range results {
-		fmt.Fprintf(&b, `<g transform="translate(%d %d)">`+"\n", margin+p%2*panelWidth, margin+p/2*panelHeight)
+		fmt.Fprintf(&b, `<g transform="translate(%d %d)">`+"\n", margin+p%2*panelWidth, tops[p/2])
 		fmt.Fprintf(&b, `<text class="title" y="14">%s</text><text class="unit" y="32">%s</text>`+"\n", html.EscapeString(m.title), html.EscapeString(m.unit))
-		for i, name := range contenders {
-			class, y, length := "peer", heading+i*rowHeight, barWidth*m.values[i]/slices.Max(m.values)
+		for i, name := range m.contenders {
+			class, y, length := "peer", heading+i*rowHeight, barWidth*finite(m.values[i])/finite(slices.Max(m.values))
 			if strings.HasPrefix(name, "retrybudget") {
 				class = "ours"
 			}
