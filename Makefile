@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
 MODULES := . bench outside
 
-.PHONY: test lint generate tidy clean-tree bench bench-load bench-cost soak install-check apidiff compat grpc-js outside
+.PHONY: test lint generate tidy clean-tree bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
 
 test:
 	go test -race ./...
@@ -30,7 +30,7 @@ tidy:
 clean-tree: generate tidy
 	@test -z "$$(git status --porcelain)" || { git status --short; git --no-pager diff; exit 1; }
 
-bench: bench-load bench-cost
+bench: bench-load bench-cost bench-processor
 
 bench-load:
 	cd bench && go test -run Compare -chart ../docs/chart.svg
@@ -38,8 +38,11 @@ bench-load:
 # The rounds take turns between the libraries, so that a machine's drift hits them alike.
 bench-cost: $(BIN)/benchstat
 	cd bench && go test -c -o $(BIN)/bench.test
-	for round in $$(seq 30); do $(BIN)/bench.test -test.run '^$$' -test.bench . -test.benchtime 200ms || exit 1; done > $(BIN)/cost.txt
+	for round in $$(seq 30); do $(BIN)/bench.test -test.run '^$$' -test.bench 'Alone|Handler|Unary|Stream|HTTP' -test.benchtime 200ms || exit 1; done > $(BIN)/cost.txt
 	$(BIN)/benchstat -col /lib $(BIN)/cost.txt
+
+bench-processor:
+	cd bench && go test -run '^$$' -bench ProcessorTime -benchtime 60x -timeout 30m
 
 CALLS := 1000000
 soak:
@@ -53,6 +56,12 @@ outside:
 
 install-check:
 	.ci/install-check
+
+versions:
+	.ci/versions
+
+cross-build:
+	for target in windows/amd64 darwin/arm64; do GOOS=$${target%/*} GOARCH=$${target#*/} go build ./... || exit 1; done
 
 # The commit that the working tree must stay compatible with.
 BASE := $(shell cat .ci/released)
