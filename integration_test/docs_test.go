@@ -14,6 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 )
 
 // The tutorial changes its files from step to step, so a test of its own compiles its code.
@@ -93,6 +95,7 @@ func TestTheDocsCodeIsCompiled(t *testing.T) {
 // The test follows the tutorial in a module of its own. It saves each Go block under the name in its first
 // comment, applies each diff block, and at each text block runs the program and compares the output.
 func TestTheTutorialWorksAsWritten(t *testing.T) {
+	underrace.Skip(t) // The program that it runs is built without the detector anyway.
 	t.Parallel()
 	const module = "github.com/retrybudget/retrybudget"
 	checkout, err := filepath.Abs("..")

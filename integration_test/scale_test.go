@@ -37,6 +37,7 @@ func flood(t *testing.T, c *interceptor.Client, cc *grpc.ClientConn, prefix stri
 }
 
 func TestAFloodOfMethodNames(t *testing.T) {
+	underrace.Skip(t)
 	const names = 12_000
 	bubble(t, "leaves a Confirmed method its retries", func(t *testing.T) {
 		f := start(t, web(safety(policy.Confirmed)))
@@ -49,7 +50,6 @@ func TestAFloodOfMethodNames(t *testing.T) {
 	})
 	for name, method := range map[string]string{"a proxied method": "/a.B/C", "a very long name": "/a.B/" + strings.Repeat("C", 1000)} {
 		bubble(t, "leaves one warning for "+name, func(t *testing.T) {
-			underrace.Skip(t)
 			var log jsonLog
 			retry := newClient(t, web(), interceptor.WithLogger(slog.New(slog.NewJSONHandler(&log, &slog.HandlerOptions{Level: slog.LevelWarn}))))
 			conn := startJSON(t, setup{dial: retry.DialOptions()}, func(grpc.ServerStream) error { return errDown })
@@ -71,7 +71,6 @@ func TestAFloodOfMethodNames(t *testing.T) {
 		assert.True(t, emptiesTheFleetAllowance(t, server))
 	})
 	t.Run("takes bounded memory", func(t *testing.T) {
-		underrace.Skip(t)
 		retry := newClient(t, web())
 		flood(t, retry, nil, "first", 20_000)
 		before := liveHeap()

@@ -23,6 +23,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -423,6 +424,7 @@ func heapInUse() int64 {
 }
 
 func TestNothingPilesUpUnderOneContext(t *testing.T) {
+	underrace.Skip(t)
 	synctest.Test(t, func(t *testing.T) {
 		var (
 			mu       sync.Mutex

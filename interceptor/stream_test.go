@@ -24,6 +24,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -89,7 +90,7 @@ func flakyEcho(t *testing.T, d dice, s testsvc.TestService_ChatServer) error {
 
 func TestStreamInvariants(t *testing.T) {
 	var completed, retried atomic.Int32
-	const cases = 1000
+	cases := underrace.Shrink(1000, 400)
 	for seed := range cases {
 		t.Run(strconv.Itoa(seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 )
 
 func read(t *testing.T, path string) string {
@@ -30,6 +31,7 @@ func block(t *testing.T, page, holding string) string {
 }
 
 func TestPaymentsExampleIsAsDocumented(t *testing.T) {
+	underrace.Skip(t) // The program that it runs is built without the detector anyway.
 	t.Parallel()
 	const page = "docs/recipes.md"
 	// Reading the files tells go test's cache that this test depends on them.

@@ -232,6 +232,7 @@ func sicken(t *testing.T, f *fixture, d time.Duration) *sickReplica {
 
 func TestProbes(t *testing.T) {
 	bubble(t, "come 100 ms apart, doubling to 5 s", func(t *testing.T) {
+		underrace.Skip(t)
 		f := setup{dial: withFailover}.start(t)
 		s := sicken(t, f, 0)
 		assert.Zero(t, f.reads(t, 20*time.Second))

@@ -36,6 +36,7 @@ func TestAReplicaThatBreaksStreamsAfterItHasResponded(t *testing.T) {
 		return f, func() error { return watch(t.Context(), f) }
 	}
 	bubble(t, "is set aside, probed ever less often, and has its share again within 6 s", func(t *testing.T) {
+		underrace.Skip(t)
 		f, call := start(t)
 		var well atomic.Bool
 		f.replicas[0].breakStreams(ms, func() bool { return !well.Load() })

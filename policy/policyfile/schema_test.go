@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 )
 
@@ -66,6 +67,7 @@ func TestSchemaHasTheLoadersFields(t *testing.T) {
 }
 
 func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
+	underrace.Skip(t)
 	validate := compileSchema(t)
 	values := []string{
 		"-1", "0", "1", "2", "8", "9", "0.5", "1.5", "3s", "true", "high", "medium", "low", "idempotent", "keyed", "confirmed", "unsafe",

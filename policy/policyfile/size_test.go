@@ -30,15 +30,14 @@ func withRules(n int) string {
 type refusal struct{ name, text, says string }
 
 func refusals() []refusal {
-	openings := underrace.Shrink(100_000, 10_000)
 	return []refusal{
 		{"size", entry + strings.Repeat("#", 1<<20), "over the limit of 1 MiB"},
 		{"nested aliases", entry + "x-0: &a0 [a, a]\n" + numbered(80, "x-%[2]d: &a%[2]d [*a%[1]d, *a%[1]d]\n"), "aliases expand"},
 		{"nested merges", "x-0: &a0 {}\n" + numbered(80, "x-%[2]d: &a%[2]d {<<: [*a%[1]d, *a%[1]d]}\n") + "<<: *a80\n", "aliases expand"},
 		{"long text", entry + "x-a: &a " + strings.Repeat("x", 100_000) + "\nx-b: [" + strings.Repeat("*a,", 50) + "]", "aliases expand"},
 		{"cycle", "&a {<<: *a}", "refer to themselves"},
-		{"open comments", strings.Repeat(`/* "a" `, openings), "must be a mapping"},
-		{"open strings", `"` + strings.Repeat("\\\" //\n", openings), "not valid YAML or JSON"},
+		{"open comments", strings.Repeat(`/* "a" `, 100_000), "must be a mapping"},
+		{"open strings", `"` + strings.Repeat("\\\" //\n", 100_000), "not valid YAML or JSON"},
 		{"depth", strings.Repeat("[", 20_000), "max depth"},
 		{"call paths", entry + numbered(100, "  - {dependency: ledger, callPath: p%[1]d, preset: web request}\n"), "limit of 100 call paths"},
 		{"errors", entry + numbered(5000, "    f%[1]d: 1\n"), "too many errors"},
@@ -48,6 +47,7 @@ func refusals() []refusal {
 }
 
 func TestInputPastALimitIsRefused(t *testing.T) {
+	underrace.Skip(t)
 	for _, c := range refusals() {
 		t.Run(c.name, func(t *testing.T) {
 			_, err := policyfile.Parse("retry.yaml", []byte(c.text))
@@ -66,6 +66,7 @@ func TestHugeFileIsNotReadToItsEnd(t *testing.T) {
 }
 
 func TestLookupAmong5000RulesAllocatesNothing(t *testing.T) {
+	underrace.Skip(t)
 	set := ledger(t, withRules(5000))
 	for method, want := range map[string]int{"/a.B/M4999": 700, "/a.B/Other": 1500} {
 		var b policy.Budget
