@@ -415,6 +415,27 @@ func TestStreamContextOutlivesAnAttempt(t *testing.T) {
 	})
 }
 
+func TestStreamThatHasEndedWellStillAnswers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, web())
+		f.Script(rig.Watch, unavailable)
+		f.service.OnWatch = onWatch(func(s watchServer) error {
+			s.SetTrailer(metadata.Pairs("bye", "1"))
+			return s.SendHeader(metadata.Pairs("hello", "1"))
+		})
+		stream, err := f.Watch(t.Context(), new(testsvc.WatchRequest))
+		require.NoError(t, err)
+		_, err = stream.Recv()
+		require.ErrorIs(t, err, io.EOF)
+
+		header, err := stream.Header()
+		require.NoError(t, err)
+		assert.Equal(t, []string{"1"}, header["hello"])
+		assert.Equal(t, []string{"1"}, stream.Trailer()["bye"])
+		assert.ErrorIs(t, stream.Context().Err(), context.Canceled)
+	})
+}
+
 func heapInUse() int64 {
 	var m runtime.MemStats
 	runtime.GC()
