@@ -65,7 +65,7 @@ func (w *watch) wroteHeaders() {
 	w.mu.Unlock()
 	// HTTP/2 looks at the context before it writes, and so never gets here once it is blocked. HTTP/1.1 does not
 	// look. But its connection is this request's alone, and the end of the headers is still in its buffer.
-	if blocked {
+	if blocked && conn != nil {
 		_ = conn.Close()
 	}
 }
