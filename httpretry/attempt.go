@@ -128,15 +128,11 @@ func (c *call) Send(a *attempt) engine.Result {
 
 	a.keep(resp)
 	c.dialFailures().Succeeded()
-	r := c.result(a, policy.HTTPError(withoutHeaders(resp)))
+	// HTTPError gets no headers, since signalsIn may know a more exact form of Retry-After.
+	r := c.result(a, policy.HTTPError(&http.Response{StatusCode: resp.StatusCode}))
 	r.Trailer = signalsIn(resp.Header)
 	r.Overloaded = len(r.Trailer[wire.EnvoyRateLimited])+len(r.Trailer[wire.EnvoyOverloaded]) > 0
 	return r
-}
-
-// withoutHeaders keeps HTTPError from reading Retry-After, which signalsIn may know a more exact form of.
-func withoutHeaders(resp *http.Response) *http.Response {
-	return &http.Response{StatusCode: resp.StatusCode}
 }
 
 func (c *call) result(a *attempt, err error) engine.Result {

@@ -1,6 +1,7 @@
 package httpretry_test
 
 import (
+	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -80,8 +81,8 @@ func serveFrames(t *testing.T, first frames) (*client, *atomic.Int32) {
 	})
 	var dialled []net.Conn
 	var mu sync.Mutex
-	base := &http.Transport{Protocols: new(http.Protocols), Dial: func(network, address string) (net.Conn, error) {
-		conn, err := net.Dial(network, address)
+	base := &http.Transport{Protocols: new(http.Protocols), DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
 		if err == nil {
 			mu.Lock()
 			defer mu.Unlock()

@@ -226,7 +226,7 @@ func (v protocol) serve(t *testing.T, handlers ...http.HandlerFunc) *tcpServer {
 		if r.ProtoMajor != int(v) {
 			t.Errorf("the request came over %s", r.Proto)
 		}
-		s.script.ServeHTTP(w, r)
+		s.ServeHTTP(w, r)
 	}))
 	s.Config.ErrorLog = log.New(io.Discard, "", 0)
 	s.Config.ConnContext = func(ctx context.Context, c net.Conn) context.Context {

@@ -13,10 +13,12 @@ func ServeHTTP(t TB, handler http.Handler) *http.Transport {
 	var running sync.WaitGroup
 	l := &pipeListener{conns: make(chan net.Conn), closed: make(chan struct{})}
 	server := &http.Server{Handler: handler, ConnState: func(_ net.Conn, state http.ConnState) {
-		if state == http.StateNew {
+		switch state {
+		case http.StateNew:
 			running.Add(1)
-		} else if state == http.StateClosed || state == http.StateHijacked {
+		case http.StateClosed, http.StateHijacked:
 			running.Done()
+		default:
 		}
 	}}
 	running.Go(func() { _ = server.Serve(l) }) // It ends with Close.
