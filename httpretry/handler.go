@@ -81,6 +81,9 @@ func WithHandlerObserver(o policy.Observer) HandlerOption {
 // It does not deduplicate. It lets idempotency.KeyFromContext read the request's Idempotency-Key, and answers a
 // malformed one with 400. If grpc-gateway makes its call through package interceptor, the call carries that key.
 //
+// Put [http.MaxBytesHandler] outside it. Inside, as behind any wrapper of a ResponseWriter, it still limits the
+// body, but cannot ask net/http to close the connection.
+//
 // Logs and metrics name a request by its method, and by its pattern if an [http.ServeMux] has routed it here.
 func NewHandler(next http.Handler, opts ...HandlerOption) (http.Handler, error) {
 	if next == nil {
