@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -28,9 +27,11 @@ var httpContenders = []struct {
 }{
 	{"retrybudget", scenario.HTTPStack{
 		Transport: func(base http.RoundTripper) http.RoundTripper {
-			return must(httpretry.NewTransport(web, base, httpretry.WithLogger(slog.New(slog.DiscardHandler))))
+			return must(httpretry.NewTransport(web, base, httpretry.WithLogger(quiet)))
 		},
-		Handler: func(next http.Handler) http.Handler { return must(httpretry.NewHandler(next)) },
+		Handler: func(next http.Handler) http.Handler {
+			return must(httpretry.NewHandler(next, httpretry.WithHandlerLogger(quiet)))
+		},
 	}},
 	{"go-retryablehttp", scenario.HTTPStack{Transport: func(base http.RoundTripper) http.RoundTripper {
 		c := retryablehttp.NewClient()

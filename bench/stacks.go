@@ -54,12 +54,17 @@ func contendersFor(b policy.Budget) []contender {
 	}
 }
 
+// quiet keeps the warnings of a simulated outage from burying the tables.
+var quiet = slog.New(slog.DiscardHandler)
+
 func own(name string, b policy.Budget, opts ...grpc.DialOption) contender {
 	return contender{name, scenario.Stack{
 		Dial: func() []grpc.DialOption {
-			return must(interceptor.New(b, interceptor.WithLogger(slog.New(slog.DiscardHandler)))).DialOptions(opts...)
+			return must(interceptor.New(b, interceptor.WithLogger(quiet))).DialOptions(opts...)
 		},
-		Server: func() []grpc.ServerOption { return must(interceptor.NewServer()).ServerOptions() },
+		Server: func() []grpc.ServerOption {
+			return must(interceptor.NewServer(interceptor.WithServerLogger(quiet))).ServerOptions()
+		},
 	}}
 }
 
