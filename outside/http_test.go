@@ -127,7 +127,7 @@ func TestAChainFromHTTPToHTTPKeepsToOneLayer(t *testing.T) {
 
 func TestAPostThatIsResubmittedThroughAGatewayRunsOnce(t *testing.T) {
 	var charges atomic.Int32
-	charge := func(context.Context) error { charges.Add(1); return nil }
+	charge := func(context.Context) error { charges.Add(1); return nil } //nolint:unparam // servePuts takes a handler that can fail
 	// withOptions is a gateway that departs from the recipe.
 	withOptions := func(muxOption runtime.ServeMuxOption, opts ...httpretry.HandlerOption) string {
 		conn, err := grpc.NewClient(servePuts(t, charge), newClient(t, policy.WebRequest()).DialOptions(plaintext)...)
