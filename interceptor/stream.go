@@ -45,14 +45,14 @@ type stream struct {
 	resume *resumption
 	// commit is why the stream can no longer be retried from its start, or "".
 	commit policy.Reason
-	// closed is set once the caller has finished sending.
-	closed bool
 	// waiting counts the callers that are blocked on a response.
 	waiting int
 	// peeked is a response that the sending side came upon.
 	peeked proto.Message
 	// header, once given to the caller, stays the same across resumes.
 	header metadata.MD
+	// closed is set once the caller has finished sending.
+	closed bool
 
 	done    bool
 	err     error
