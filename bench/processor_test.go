@@ -36,6 +36,17 @@ func minimal(ctx context.Context, method string, req, reply any, cc *grpc.Client
 	return invoker(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Header(&got.header), grpc.Trailer(&got.trailer), grpc.Peer(&got.peer))...)
 }
 
+// minimalStream only gives a stream a timeout. It uses a timer as a retrying interceptor must, since a deadline could
+// not be lifted once a response has come.
+func minimalStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	timer := time.AfterFunc(web.AttemptTimeout, cancel)
+	return streamer(ctx, desc, cc, method, append(slices.Clip(opts), grpc.OnFinish(func(error) {
+		timer.Stop()
+		cancel()
+	}))...)
+}
+
 // BenchmarkProcessorTime measures whole calls, with the client and the server in this process. Each iteration is a
 // round in which every variant takes a turn. It reports the median of each variant's time over the first variant's.
 func BenchmarkProcessorTime(b *testing.B) {
@@ -56,6 +67,7 @@ func BenchmarkProcessorTime(b *testing.B) {
 			}},
 			{"stream", []variant{
 				{"bare", streamCall(bare.Client(b))},
+				{"minimal", streamCall(bare.Client(b, grpc.WithChainStreamInterceptor(minimalStream)))},
 				{"client", streamCall(bare.Client(b, ours().DialOptions()...))},
 				{"both", streamCall(signalling.Client(b, ours().DialOptions()...))},
 			}},
