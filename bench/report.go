@@ -43,8 +43,8 @@ func table(contenders []string, results []measure) string {
 }
 
 const (
-	panelWidth, rowHeight = 410, 22
-	barLeft, barWidth     = 175, 150
+	panelWidth, rowHeight = 450, 22
+	barLeft, barWidth     = 205, 150
 	margin, heading       = 20, 46
 )
 
