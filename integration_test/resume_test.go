@@ -13,6 +13,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
@@ -34,10 +35,7 @@ func feed(batch int64, interval time.Duration) func(*testsvc.WatchRequest, watch
 			if err := s.Send(&testsvc.WatchResponse{Sequence: n}); err != nil {
 				return err
 			}
-			select {
-			case <-time.After(interval):
-			case <-s.Context().Done():
-			}
+			clock.Sleep(s.Context(), interval)
 		}
 		return nil
 	}

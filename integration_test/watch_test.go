@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
@@ -86,9 +87,7 @@ func ticking(interval time.Duration) func(*testsvc.WatchRequest, watchServer) er
 	began := time.Now()
 	return func(req *testsvc.WatchRequest, s watchServer) error {
 		for n := req.GetAfter() + 1; n <= req.GetUntil(); n++ {
-			select {
-			case <-time.After(time.Until(began.Add(time.Duration(n) * interval))):
-			case <-s.Context().Done():
+			if clock.Sleep(s.Context(), time.Until(began.Add(time.Duration(n)*interval))); s.Context().Err() != nil {
 				return s.Context().Err()
 			}
 			if err := s.Send(&testsvc.WatchResponse{Sequence: n}); err != nil {

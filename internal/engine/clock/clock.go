@@ -24,6 +24,11 @@ func Add(a, b time.Duration) time.Duration {
 
 // Sleep waits for d, or until ctx ends.
 func Sleep(ctx context.Context, d time.Duration) {
+	// Under testing/synctest, a timer that is already due fires on its caller's thread. In Go 1.26, two of those at
+	// once can crash the race detector, in our tests or a user's.
+	if d <= 0 {
+		return
+	}
 	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {
