@@ -88,8 +88,14 @@ func (r *runner[A, T]) run(ended chan<- *runner[A, T]) {
 
 // receive returns the next value, or nil after limit.
 func receive[T any](from <-chan *T, limit time.Duration) *T {
-	if limit <= 0 && len(from) == 0 {
-		return nil // Like clock.Sleep, this starts no timer that is already due.
+	// Like clock.Sleep, this starts no timer that is already due.
+	if limit <= 0 {
+		select {
+		case v := <-from:
+			return v
+		default:
+			return nil
+		}
 	}
 	timer := time.NewTimer(limit)
 	defer timer.Stop()
