@@ -35,7 +35,9 @@ func feed(batch int64, interval time.Duration) func(*testsvc.WatchRequest, watch
 			if err := s.Send(&testsvc.WatchResponse{Sequence: n}); err != nil {
 				return err
 			}
-			clock.Sleep(s.Context(), interval)
+			if clock.Sleep(s.Context(), interval); s.Context().Err() != nil {
+				return s.Context().Err()
+			}
 		}
 		return nil
 	}
