@@ -63,20 +63,22 @@ versions:
 cross-build:
 	for target in windows/amd64 darwin/arm64; do GOOS=$${target%/*} GOARCH=$${target#*/} go build ./... || exit 1; done
 
-# The commit that the working tree must stay compatible with.
-BASE := $(shell cat .ci/released)
-# Unpacks BASE into the directory $old, for the rest of one recipe line.
-UNPACK = set -e; old=$$(mktemp -d); trap 'rm -rf "$$old"' EXIT; git archive -o "$$old/tree.tar" "$(BASE)"; tar -xf "$$old/tree.tar" -C "$$old"
+# The commits that the working tree must stay compatible with.
+RELEASES := $(shell cat .ci/released)
+# Runs the command $(1) once for each release, which is unpacked in the directory $old.
+FOR_EACH_RELEASE = for release in $(RELEASES); do (set -e; echo "-- release $$release"; \
+	old=$$(mktemp -d); trap 'rm -rf "$$old"' EXIT; \
+	git archive -o "$$old/tree.tar" $$release; tar -xf "$$old/tree.tar" -C "$$old"; $(1)); [ $$? = 0 ] || exit 1; done
 
 # Fails if the working tree changes an exported name in a way that breaks a program.
 apidiff: $(BIN)/apidiff
-	@$(UNPACK); \
+	@$(call FOR_EACH_RELEASE, \
 	(cd "$$old" && $(BIN)/apidiff -m -w api $(MODULE) 2>log || { cat log; exit 1; }); \
 	$(BIN)/apidiff -m "$$old/api" $(MODULE) >"$$old/changes" 2>"$$old/log" || { cat "$$old/log"; exit 1; }; \
-	cat "$$old/changes"; ! grep -q '^Incompatible changes' "$$old/changes"
+	cat "$$old/changes"; ! grep -q '^Incompatible changes' "$$old/changes")
 
 compat: apidiff
-	@$(UNPACK); .ci/compat "$$old"
+	@$(call FOR_EACH_RELEASE, .ci/compat "$$old")
 
 $(BIN)/apidiff: TOOL := $(APIDIFF)
 $(BIN)/benchstat: TOOL := $(BENCHSTAT)

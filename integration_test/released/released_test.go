@@ -1,4 +1,5 @@
-// Package released_test holds the working tree to what the released build stored. `make compat` runs it.
+// Package released_test holds the working tree to what a released build stored. `make compat` runs it
+// once for each release.
 package released_test
 
 import (
@@ -6,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -27,16 +29,39 @@ import (
 
 const charge = testsvc.TestService_Charge_FullMethodName
 
-func TestRecordsOfTheRelease(t *testing.T) {
+func releasedTree(t *testing.T) string {
 	tree := os.Getenv("RETRYBUDGET_RELEASED_TREE")
 	if tree == "" {
-		t.Skip("this needs a copy of the released commit; run make compat")
+		t.Skip("this needs a copy of a released commit; run make compat")
 	}
-	inRelease := filepath.Join(tree, "compatserver")
-	require.NoError(t, os.CopyFS(inRelease, os.DirFS("server")))
-	t.Cleanup(func() { assert.NoError(t, os.RemoveAll(inRelease)) })
-	released, today := build(t, inRelease), build(t, "server")
+	return tree
+}
 
+// buildTwice builds the program in dir against the release and against the working tree.
+func buildTwice(t *testing.T, dir string) (released, today string) {
+	inRelease := filepath.Join(releasedTree(t), "compat"+dir)
+	require.NoError(t, os.CopyFS(inRelease, os.DirFS(dir)))
+	t.Cleanup(func() { assert.NoError(t, os.RemoveAll(inRelease)) })
+	return build(t, inRelease), build(t, dir)
+}
+
+func TestHTTPKeysAndStepKeysOfTheRelease(t *testing.T) {
+	if _, err := os.Stat(filepath.Join(releasedTree(t), "httpretry")); err != nil {
+		t.Skip("the first release derives neither kind of key")
+	}
+	keysOf := func(program string) []string {
+		output, err := exec.CommandContext(t.Context(), program).CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		return strings.Fields(string(output))
+	}
+	released, today := buildTwice(t, "httpkeys")
+	want := keysOf(released)
+	require.Len(t, slices.Compact(slices.Sorted(slices.Values(want))), 8)
+	assert.Equal(t, want, keysOf(today))
+}
+
+func TestRecordsOfTheRelease(t *testing.T) {
+	released, today := buildTwice(t, "server")
 	for kind, address := range map[string]string{"postgres": testdb.StartPostgres(t).Schema(t), "redis": testdb.StartRedis(t).Socket} {
 		t.Run(kind, func(t *testing.T) {
 			compare(t, start(t, released, kind, address, "released"), start(t, today, kind, address, "today"))

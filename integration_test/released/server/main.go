@@ -1,5 +1,5 @@
 // Command server is a deduplicating server that the test in the directory above builds twice: against
-// the released commit and against the working tree. So it may use only names that the release exports.
+// a released commit and against the working tree. So it may use only names that the first release exports.
 //
 // Usage: server SOCKET postgres|redis ADDRESS NAME
 package main
