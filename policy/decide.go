@@ -83,7 +83,7 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 	if c.history.relief != noRelief {
 		v.delay = c.delayAfterRelief()
 	} else if !hinted && (c.mode != hedged || f.NeverSent) {
-		v.delay = c.budget.backoff(max(c.tally.used(), 1))
+		v.delay = c.backoff(max(c.tally.used(), 1))
 	}
 	return c.fit(v, now)
 }
@@ -121,7 +121,7 @@ func (c *Call) fit(v verdict, now time.Time) verdict {
 		if hint >= left {
 			return escalate(ReasonHintTooLong)
 		}
-		v.delay = max(v.delay, jitterHint(hint, left))
+		v.delay = max(v.delay, c.jitterHint(hint, left))
 	}
 	switch {
 	case v.delay >= left:
@@ -187,7 +187,7 @@ func (c *Call) afterWait(now time.Time) Step {
 	c.tally.skipped++
 	v := escalate(ReasonThrottled)
 	if !isLast {
-		v = c.fit(verdict{decision: Retry, reason: ReasonNoToken, delay: c.budget.backoff(c.tally.used())}, now)
+		v = c.fit(verdict{decision: Retry, reason: ReasonNoToken, delay: c.backoff(c.tally.used())}, now)
 	}
 	return c.follow(attempt{number: c.tally.used()}, v, now)
 }

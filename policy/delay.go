@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"math/rand/v2"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
@@ -17,8 +16,13 @@ const (
 )
 
 // backoff returns the wait before retry n, counted from 1.
-func (b *Budget) backoff(n int) time.Duration {
-	return clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}.Delay(n, 2*rand.Float64()-1)
+func (c *Call) backoff(n int) time.Duration {
+	b := c.budget
+	return c.jittered(clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}, n)
+}
+
+func (c *Call) jittered(series clock.Backoff, n int) time.Duration {
+	return series.Delay(n, 2*clock.Roll(c.ctx)-1)
 }
 
 // spacing returns the time between tries that use no attempt or pay no token. The least keeps a zero BaseDelay
@@ -27,6 +31,6 @@ func (b *Budget) spacing() time.Duration { return min(max(b.BaseDelay, leastSpac
 
 // jitterHint lengthens a hint at random, so that clients that got the same hint do not come back together.
 // timeLeft is more than hint, and the attempt keeps at least half of the difference.
-func jitterHint(hint, timeLeft time.Duration) time.Duration {
-	return hint + time.Duration(min(hintJitter*float64(hint), float64(timeLeft-hint)/2)*rand.Float64())
+func (c *Call) jitterHint(hint, timeLeft time.Duration) time.Duration {
+	return hint + time.Duration(min(hintJitter*float64(hint), float64(timeLeft-hint)/2)*clock.Roll(c.ctx))
 }

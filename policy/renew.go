@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"math/rand/v2"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
@@ -87,12 +86,12 @@ func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration)
 // reliefs keep coming, whatever the budget or a hint says, so a stream that keeps breaking slows down.
 func (c *Call) delayAfterRelief() time.Duration {
 	h := &c.history
-	delay := clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}.Delay(h.strain, 2*rand.Float64()-1)
+	delay := c.jittered(clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}, h.strain)
 	switch h.relief {
 	case probedInVain:
 		return 0 // The gate spaces the probes.
 	case brief:
-		return max(delay, c.budget.backoff(h.strain))
+		return max(delay, c.backoff(h.strain))
 	default:
 		return delay
 	}

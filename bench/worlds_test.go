@@ -1,0 +1,147 @@
+package bench
+
+import (
+	"flag"
+	"fmt"
+	"regexp"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/world"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+var (
+	worldCount = flag.Int("worlds", 30, "how many worlds TestWorlds runs")
+	firstSeed  = flag.Uint64("seed", 1, "the seed of the first world, or of the one that TestReplay runs")
+	onlyTables = flag.String("tables", "", "run only the tables whose names match this expression")
+)
+
+// A world harms a library if that succeeds this many points less often than no retries do.
+const harm, severeHarm = 3, 10
+
+// A league is one table. The first of its libraries makes no retries, and the others are compared with it.
+type league struct {
+	name      string
+	libraries []library
+	// includes chooses the worlds that the table is about. Nil is all of them.
+	includes func(world.World) bool
+}
+
+func leagues() []league {
+	return []league{
+		{name: "grpc", libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("retrybudget", web, withFailover)}},
+		{name: "http", libraries: []library{plainHTTP, oursOverHTTP("retrybudget", web)}},
+	}
+}
+
+func chosenLeagues(t *testing.T) (chosen []league) {
+	pattern, err := regexp.Compile(*onlyTables)
+	require.NoError(t, err)
+	for _, l := range leagues() {
+		if pattern.MatchString(l.name) {
+			chosen = append(chosen, l)
+		}
+	}
+	require.NotEmpty(t, chosen, "no table's name matches -tables")
+	return chosen
+}
+
+// TestWorlds prints the tables of the worlds in docs/benchmarks.md, and the worlds in which we lose.
+func TestWorlds(t *testing.T) {
+	rig.CollectLessOften()
+	for _, l := range chosenLeagues(t) {
+		t.Run(l.name, func(t *testing.T) {
+			var worlds []world.World
+			for n := range uint64(*worldCount) {
+				if w := world.Draw(*firstSeed + n); l.includes == nil || l.includes(w) {
+					worlds = append(worlds, w)
+				}
+			}
+			standings := l.play(t, worlds)
+			fmt.Printf("\n%s: %d worlds\n\n%s", l.name, len(worlds), standingsTable(standings))
+			for _, s := range standings {
+				assert.Zero(t, s.repeated, "%s repeated a write", s.name)
+			}
+		})
+	}
+}
+
+// play runs each library in each world, on all processors.
+func (l league) play(t *testing.T, worlds []world.World) []standing {
+	results := make([][]world.Result, len(worlds))
+	var (
+		next atomic.Int64
+		wg   sync.WaitGroup
+	)
+	for range runtime.GOMAXPROCS(0) {
+		wg.Go(func() {
+			for i := next.Add(1) - 1; i < int64(len(worlds)); i = next.Add(1) - 1 {
+				t.Run(fmt.Sprint(worlds[i].Seed), func(t *testing.T) {
+					for _, lib := range l.libraries {
+						results[i] = append(results[i], lib.visit(t, worlds[i], policy.Observer{}))
+					}
+				})
+			}
+		})
+	}
+	wg.Wait()
+	require.False(t, t.Failed())
+
+	standings := make([]standing, len(l.libraries))
+	for j, lib := range l.libraries {
+		standings[j].name = lib.name
+		for i, w := range worlds {
+			standings[j].add(w, results[i][j], results[i][0])
+		}
+	}
+	return standings
+}
+
+func (lib library) visit(t *testing.T, w world.World, o policy.Observer) (result world.Result) {
+	synctest.Test(t, func(t *testing.T) { result = lib.run(t, w, o) })
+	return result
+}
+
+// A standing adds up one library's results. Each world counts the same, however many calls it has.
+type standing struct {
+	name                         string
+	worlds, severe, repeated     int
+	success, gain, load, highest float64
+	// losses describes the worlds that harm it.
+	losses []string
+}
+
+func (s *standing) add(w world.World, got, alone world.Result) {
+	gain := got.Success() - alone.Success()
+	s.worlds++
+	s.success, s.gain, s.load = s.success+got.Success(), s.gain+gain, s.load+got.Load()
+	s.highest, s.repeated = max(s.highest, got.Load()), s.repeated+got.Repeated
+	if gain < -harm {
+		s.losses = append(s.losses, fmt.Sprintf("%.1f%% against %.1f%% in %v", got.Success(), alone.Success(), w))
+	}
+	if gain < -severeHarm {
+		s.severe++
+	}
+}
+
+func (s *standing) mean(sum float64) float64 { return sum / float64(max(s.worlds, 1)) }
+
+func standingsTable(standings []standing) string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "| | Calls that succeed | Points gained | Worlds over %d points worse | Over %d points | Mean load | Highest | Writes repeated |\n", harm, severeHarm)
+	b.WriteString("|---|" + strings.Repeat("--:|", 7) + "\n")
+	for _, s := range standings {
+		fmt.Fprintf(&b, "| %s | %.1f%% | %+.2f | %d | %d | %.2f× | %.2f× | %d |\n",
+			s.name, s.mean(s.success), s.mean(s.gain), len(s.losses), s.severe, s.mean(s.load), s.highest, s.repeated)
+	}
+	return b.String()
+}
