@@ -8,7 +8,7 @@ import (
 )
 
 // A Budget bounds the calls to one dependency from one call path. The zero value is not valid:
-// start from a preset and change what you know better.
+// start from [Within] or another preset, and change what you know better.
 type Budget struct {
 	// Dependency names what is called, in logs and metrics. The default is the gRPC service's name, or "http".
 	Dependency string
@@ -38,6 +38,9 @@ type Budget struct {
 	BaseDelay, MaxDelay time.Duration
 	// Factor is at least 1. Zero means 2.
 	Factor float64
+	// ShrinkDelays shortens the waits of a caller whose deadline is near: each is at most about a fifth of the
+	// time that the call began with. Without it, a wait that does not fit ends the call.
+	ShrinkDelays bool
 	// MaxPause is how long a call may wait, in all, instead of sending while the dependency is down: that is,
 	// once five attempts in a row, over at least a second, have failed retryably. One call at a time is sent as a
 	// probe. A pause uses no attempt, and ends with Total or the caller's deadline. Zero never pauses.
@@ -147,41 +150,6 @@ func callPathOf(ctx context.Context) CallPath {
 // and the log warns of that once.
 func WithCallPath(ctx context.Context, path CallPath) context.Context {
 	return context.WithValue(ctx, callPathKey{}, path)
-}
-
-// WebRequest is for a person waiting on a page: 3 attempts of 1.5 s within 5 s.
-func WebRequest() Budget {
-	return Budget{
-		CallPath: PathWebRequest, Total: 5 * time.Second, AttemptTimeout: 1500 * time.Millisecond,
-		MaxAttempts: 3, BaseDelay: 100 * time.Millisecond, MaxDelay: time.Second,
-	}
-}
-
-// MessageHandler is for a queue's consumer: 3 attempts of 9 s within 30 s. It pauses for up to 20 s
-// in an outage, so that workers do not spin through their queue.
-func MessageHandler() Budget {
-	return Budget{
-		CallPath: PathMessageHandler, Total: 30 * time.Second, AttemptTimeout: 9 * time.Second,
-		MaxAttempts: 3, BaseDelay: 500 * time.Millisecond, MaxDelay: 5 * time.Second, MaxPause: 20 * time.Second,
-	}
-}
-
-// ScheduledJob is for one step of a batch job: 3 attempts of 90 s within 5 min. It pauses for up to 3 min
-// in an outage.
-func ScheduledJob() Budget {
-	return Budget{
-		CallPath: PathScheduledJob, Total: 5 * time.Minute, AttemptTimeout: 90 * time.Second,
-		MaxAttempts: 3, BaseDelay: 2 * time.Second, MaxDelay: 30 * time.Second, MaxPause: 3 * time.Minute,
-	}
-}
-
-// CommandLine is for a tool in a terminal: 4 attempts of 30 s within 140 s. The first retry is quick,
-// and the waits together outlast a CDN that caches a failure for 10 s.
-func CommandLine() Budget {
-	return Budget{
-		CallPath: PathCommandLine, Total: 140 * time.Second, AttemptTimeout: 30 * time.Second,
-		MaxAttempts: 4, BaseDelay: time.Second, MaxDelay: 10 * time.Second, Factor: 3.5,
-	}
 }
 
 // Budgets returns b alone, which makes a Budget a [Policy].

@@ -8,6 +8,8 @@ import (
 
 const (
 	hintJitter = 0.2
+	// Under ShrinkDelays, this many of the longest wait would fill a call's time. So two leave most of it for attempts.
+	shrunkDelaysPerCall = 5
 	// connectWait is longer than grpc-go's first reconnect back-off of 1 s. Our own delays are often
 	// shorter, and would use up a call's attempts before grpc-go has dialled again.
 	connectWait = 1500 * time.Millisecond
@@ -17,8 +19,11 @@ const (
 
 // backoff returns the wait before retry n, counted from 1.
 func (c *Call) backoff(n int) time.Duration {
-	b := c.budget
-	return c.jittered(clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}, n)
+	series := clock.Backoff{Base: c.budget.BaseDelay, Max: c.budget.MaxDelay, Factor: c.budget.Factor}
+	if c.budget.ShrinkDelays {
+		series.Max = min(series.Max, min(c.limits.total, c.retryEnd())/shrunkDelaysPerCall)
+	}
+	return c.jittered(series, n)
 }
 
 func (c *Call) jittered(series clock.Backoff, n int) time.Duration {
