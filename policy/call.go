@@ -238,9 +238,9 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	} else if !silent {
 		c.countTimeout(a, f, now)
 	}
+	h.reading = c.read(a, f, at)
+	f.report.Reading = h.reading
 	c.noteFailure(a, f, now)
-	h.unanswered = f.Unanswered || f.NeverSent
-	h.callerLeft = at >= c.schedule.callerEnd && (c.schedule.callerEnd == 0 || c.credited == a.id || f.Idle >= clock.Steady)
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
 	h.forbidden = cmp.Or(c.forbids(f), h.forbidden)
 

@@ -9,6 +9,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // This file holds the rules that stop a retry or a hedge. (Which errors are retryable at all is in
@@ -202,12 +203,13 @@ func (c *Call) mayHedge(now time.Time) bool {
 // and has one more. The outer loop has had its own back-off, so only what is left of a hint is waited for.
 func (c *Call) beginAsRetry(now time.Time) Step {
 	f, h := *c.after, &c.history
+	f.report = new(health.Report)
 	c.after = nil
 	c.planDeadlines()
 	earlier := max(f.Pushback.Spent, 1)
 	c.tally.made, c.tally.started, c.limits.attempts = earlier, earlier, earlier+1
 	h.err, h.kind, h.maybeSent = cmp.Or(f.Err, errUnexplained), retryableError, !f.NeverSent
-	h.forbidden = c.forbids(&f)
+	h.reading, h.forbidden = health.Failed, c.forbids(&f)
 	if !f.NeverSent {
 		h.nextPrice = priceAfter(&f)
 	}

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // A Failure is what a driver knows about an attempt that failed, for [Call.Fail]. Only Err is required.
@@ -56,6 +57,8 @@ type Failure struct {
 	// These are for a run of Keep. ignoresBeneath drops that pushback. timedOut says that the run failed
 	// because a call inside it ran out of time, and busy that it had messages, so its length is no sign of health.
 	ignoresBeneath, timedOut, busy bool
+	// report is what our own engine has added. It is never nil once the Failure is normalized.
+	report *health.Report
 }
 
 // Pushback is what a server says about retrying. The zero value says nothing.
@@ -87,6 +90,11 @@ var errUnexplained = errors.New("an attempt was reported as failed, with a nil e
 
 // normalized returns f with the pushback that its error holds, and with impossible values put right.
 func (f Failure) normalized() Failure {
+	if report, ok := f.Err.(*health.Report); ok { //nolint:errorlint // a Report is never wrapped
+		f.Err, f.report = report.Err, report
+	} else {
+		f.report = new(health.Report)
+	}
 	if f.Err == nil {
 		f.Err = errUnexplained
 	}

@@ -1,10 +1,17 @@
 package policy
 
 import (
+	"context"
+	"errors"
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // This file holds what a call's attempts tell later calls about the dependency's health.
@@ -40,20 +47,32 @@ func (c *Call) noteAnswer(a attempt) {
 	c.retrier.peers.Answered(a.peer, c.start.Add(a.start))
 }
 
-// noteFailure records the failure of attempt a, which c.history has classified.
+// read gathers the facts about the failure of attempt a, which c.history has classified.
+func (c *Call) read(a attempt, f *Failure, at time.Duration) health.Reading {
+	// Reading a stream until the caller's deadline is a common way to end it. A deadline that had passed before
+	// the call began is no more the server's fault.
+	endedByDeadline := at >= c.schedule.callerEnd && (c.schedule.callerEnd == 0 || c.credited == a.id || f.Idle >= clock.Steady)
+	return health.Read(health.Facts{
+		CallerLeft: endedByDeadline || errors.Is(c.ctx.Err(), context.Canceled),
+		NeverSent:  f.NeverSent, Unanswered: f.Unanswered, Dropped: f.Dropped, Moved: f.report.Moved,
+		Retryable: c.history.kind.retryable(), OutOfTime: c.history.kind == timedOut,
+		Hurried:   a.end-a.start < min(c.limits.timeout/10, time.Second),
+		FinalCode: fault.IsFinal(f.Err), RefusalCode: fault.IsRefusal(unwrapOwn(f.Err)), CanceledCode: status.Code(f.Err) == codes.Canceled,
+	})
+}
+
+// noteFailure passes on the reading of attempt a, which c.history holds.
 func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	h := &c.history
 	h.timedOutAt = nil
-	switch {
-	case f.NeverSent:
-	case h.kind.retryable():
-		h.othersWell = c.retrier.recent.failed()
-		if h.kind == timedOut {
-			h.timedOutAt = c.retrier.peers.TimedOut(a.peer, now)
-		}
-	case fault.IsFinal(f.Err):
-		// An answer such as NotFound is as good a sign of health as a success.
+	switch h.reading {
+	case health.Answered:
 		c.noteAnswer(a)
+	case health.Refused, health.Failed:
+		h.othersWell = c.retrier.recent.failed()
+	case health.TimedOut, health.Hurried:
+		h.othersWell, h.timedOutAt = c.retrier.recent.failed(), c.retrier.peers.TimedOut(a.peer, now)
+	default:
 	}
 	c.tellGateOfFailure(a, f, now)
 }

@@ -3,35 +3,28 @@ package policy
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // This file holds what a call's attempts tell the gate about the dependency being down or back.
 
-// tellGateOfFailure takes in the failure of attempt a, which c.history has classified.
+// tellGateOfFailure takes in the reading of attempt a, which c.history holds.
 func (c *Call) tellGateOfFailure(a attempt, f *Failure, now time.Time) {
-	// A healthy server can miss a deadline that is far shorter than the budget's.
-	hurried := c.history.kind == timedOut && a.end-a.start < min(c.limits.timeout/10, time.Second)
-	switch {
-	case f.Dropped, hurried, errors.Is(c.ctx.Err(), context.Canceled):
-		// The failure is the client's own doing.
+	switch reading := c.history.reading; {
 	case c.credited == a.id:
 		// This is a stream that did find the dependency there.
 	case c.inner.CalledDependency():
 		// The calls inside a Do or a Keep have spoken for themselves.
-	case c.history.kind.retryable():
+	case reading.ServerInTrouble():
 		c.countTowardsOutage(a, f.Err, now)
-	case !f.NeverSent && !f.Unanswered:
+	case reading.ServerIsThere():
 		c.tellGateOfAnswer(now)
-	case status.Code(f.Err) == codes.Canceled:
-		// The connection is closed. Each waiting Do must run to find that out, and none would reach the server.
+	case reading == health.Closed:
+		// Each waiting Do must run to find out that the connection is closed, and none would reach the server.
 		c.ticket().Withdraw()
 	}
 	c.leaveGate()

@@ -10,6 +10,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // This file holds the two waits that depend on other calls: a pause while the dependency is down, and a
@@ -124,7 +125,7 @@ func (c *Call) passGate(now time.Time) (step Step, how passage) {
 	step, wake := c.wakeable()
 	answer := h.ticket.Ask(urge, wake, now)
 	if c.tally.started == 0 {
-		c.history.err, c.history.kind = answer.Err, retryableError
+		c.history.err, c.history.kind, c.history.reading = answer.Err, retryableError, health.Failed
 	}
 
 	switch err := c.ctx.Err(); {

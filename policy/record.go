@@ -7,12 +7,12 @@ import (
 	"strconv"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // maxCorrelationID keeps a caller's header from swelling every record.
@@ -80,17 +80,13 @@ func (c *Call) recordEnd(a attempt, v verdict, err error, now time.Time) {
 
 // outcome judges err, which is nil or the failure that c.history holds, unless the attempt was superseded.
 func (c *Call) outcome(v verdict, err error) Outcome {
-	switch h := &c.history; {
+	switch reading := c.history.reading; {
 	case err == nil:
 		return OutcomeOK
-	case v.reason == ReasonCanceled, v.reason == ReasonSuperseded, h.callerLeft:
+	case v.reason == ReasonCanceled, v.reason == ReasonSuperseded, reading == health.Abandoned, reading == health.Closed:
 		return OutcomeCanceled
-	case h.kind.retryable():
-		return OutcomeFailed
-	case !h.unanswered:
+	case reading == health.Answered, reading == health.Erred:
 		return OutcomeAnswered
-	case status.Code(err) == codes.Canceled:
-		return OutcomeCanceled // The caller has closed the connection.
 	default:
 		return OutcomeFailed
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/peers"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // This file holds the parts of a Call's state. Every time in it counts from the start of the call.
@@ -112,10 +113,8 @@ type history struct {
 	// err and kind describe the last failure.
 	err  error
 	kind failureKind
-	// unanswered says that no server sent err.
-	unanswered bool
-	// callerLeft says that err is only the caller's deadline, which ended a healthy stream or came before the call.
-	callerLeft bool
+	// reading is what the last failure shows about the server.
+	reading health.Reading
 	// lastAnswer is the last error that was more than a timeout.
 	lastAnswer error
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other

@@ -23,6 +23,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
@@ -130,7 +131,7 @@ func healthyPick(t testing.TB) func() func() {
 			if _, err := p.Pick(info); err != nil || route.Replica() == nil {
 				t.Error("no pick", err)
 			}
-			route.End(replica.Succeeded)
+			route.End(health.Succeeded)
 		}
 	}
 }

@@ -9,8 +9,9 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // maxPicks bounds how often the child is asked for one attempt. A child that picks at random must be asked
@@ -98,19 +99,21 @@ func (p *picker) pickForOutsider(info balancer.PickInfo, first candidate) balanc
 	}
 	release := chosen.Done
 	chosen.Done = func(done balancer.DoneInfo) {
-		switch {
-		case !done.BytesSent:
-			route.End(replica.Inconclusive)
-		case done.Err == nil, wire.IsFinal(status.Code(done.Err)):
-			route.End(replica.Succeeded)
-		default:
-			route.End(replica.Failed)
-		}
+		route.End(readOutsider(done))
 		if release != nil {
 			release(done)
 		}
 	}
 	return chosen.PickResult
+}
+
+// readOutsider has no budget to say which errors are retryable, so it takes all but the final ones for that.
+func readOutsider(done balancer.DoneInfo) health.Reading {
+	if done.Err == nil && done.BytesSent {
+		return health.Succeeded
+	}
+	final := fault.IsFinal(done.Err)
+	return health.Read(health.Facts{NeverSent: !done.BytesSent, Retryable: !final, FinalCode: final, RefusalCode: fault.IsRefusal(done.Err)})
 }
 
 // pickPinned goes round the child, which could not be relied on to name one replica among many.

@@ -3,7 +3,7 @@ package engine
 import (
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -54,13 +54,13 @@ func Hedge[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 
 	// An attempt that began before the winner and is still running has lost to a hedge, which counts against
 	// its replica. One that began later, or was cut short by a failure, says nothing.
-	loser := replica.Inconclusive
+	loser := health.Abandoned
 	if step.Err == nil && panicked == nil {
-		loser = replica.Failed
+		loser = health.Overtaken
 	}
 	for _, r := range started {
 		if r.attempt.Route() == last.Route() {
-			loser = replica.Inconclusive
+			loser = health.Abandoned
 		}
 		r.attempt.Route().End(loser)
 		r.attempt.Cancel()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -67,18 +68,18 @@ type Result struct {
 // Report takes the result of the attempt that a Send step asked for, and returns the next step.
 // route is that attempt's.
 func (c *Call) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
-	next := c.judge(sent, route, &r, now)
-	route.End(c.outcome(&r, now))
+	next, reading := c.judge(sent, route, &r, now)
+	route.End(reading)
 	c.AnnounceChanges(route)
 	return next
 }
 
-func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time.Time) policy.Step {
+func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time.Time) (policy.Step, health.Reading) {
 	if sent.Peer = r.Peer; !r.NeverSent {
 		c.learnFromAnswer(route, r)
 	}
 	if r.Err == nil {
-		return c.machine.Report(sent, nil, now)
+		return c.machine.Report(sent, nil, now), health.Succeeded
 	}
 	r.Pushback = policy.ReadPushback(now, r.Header, r.Trailer)
 	r.Pushback.Spent = max(r.Pushback.Spent, r.InnerAttempts)
@@ -89,5 +90,8 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		r.Unrepeatable, c.unrepeatable = true, true
 	}
 	c.noteForOperation(r)
-	return c.machine.Fail(sent, r.Failure, now)
+	report := &health.Report{Err: r.Err}
+	r.Err = report
+	next := c.machine.Fail(sent, r.Failure, now)
+	return next, report.Reading
 }

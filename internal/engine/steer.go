@@ -4,7 +4,6 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
 	"github.com/retrybudget/retrybudget/policy"
@@ -54,28 +53,6 @@ func (c *Call) canMoveOn(timeout time.Duration) bool {
 		return false
 	}
 	return c.budget.Safety != policy.Keyed || !c.client.keySupport(c.method).mayBeLocal()
-}
-
-// outcome says what an attempt's result, which the state machine has just judged, shows about its replica.
-func (c *Call) outcome(r *Result, now time.Time) replica.Outcome {
-	switch {
-	case r.Err == nil:
-		return replica.Succeeded
-	case r.NeverSent, r.Committed == policy.ReasonCommitted && c.pastDeadline(now):
-		// Reading a stream until the caller's deadline is a common way to end it.
-		return replica.Inconclusive
-	case c.machine.Retryable():
-		return replica.Failed
-	case fault.IsFinal(r.Err):
-		return replica.Succeeded
-	default:
-		return replica.Inconclusive
-	}
-}
-
-func (c *Call) pastDeadline(now time.Time) bool {
-	deadline, ok := c.ctx.Deadline()
-	return ok && !now.Before(deadline)
 }
 
 // AnnounceChanges tells the log and the observers of replicas that were set aside or brought back.

@@ -2,6 +2,9 @@ package fault
 
 import (
 	"errors"
+	"net/http"
+
+	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
 )
@@ -18,6 +21,11 @@ func HTTPStatus(err error) int {
 		return e.HTTPStatusCode()
 	}
 	return 0
+}
+
+// IsRefusal reports whether err says "too many requests", in gRPC or in HTTP.
+func IsRefusal(err error) bool {
+	return Status(err).Code() == codes.ResourceExhausted || HTTPStatus(err) == http.StatusTooManyRequests
 }
 
 // IsFinal reports whether err is the application's last word on a request, in gRPC or in HTTP.

@@ -5,19 +5,14 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
-// An Outcome is what an attempt shows about its replica.
-type Outcome int
-
-const (
-	// Inconclusive is for an attempt that was cancelled, or an error that may be the request's own fault.
-	Inconclusive Outcome = iota
-	// Succeeded is a success, or an answer such as NotFound that only a working server gives.
-	Succeeded
-	// Failed is a retryable error, a timeout, or losing to a hedge.
-	Failed
-)
+// blames reports whether a reading counts against the replica. One that cannot be reached is left to the child
+// balancer, which picks only connections that are ready.
+func blames(reading health.Reading) bool {
+	return reading.ServerInTrouble() && reading != health.Unreachable
+}
 
 // A streak counts failures in a row. Only its length may be read without the Set's mu.
 type streak struct {
@@ -35,9 +30,9 @@ type pick struct {
 	probe int
 }
 
-func (p pick) end(outcome Outcome) {
+func (p pick) end(reading health.Reading) {
 	r := p.replica
-	if outcome == Succeeded {
+	if reading.ServerIsThere() {
 		r.responded()
 		r.endBreaks()
 		return
@@ -47,12 +42,12 @@ func (p pick) end(outcome Outcome) {
 	defer r.set.mu.Unlock()
 	switch {
 	case r.Aside() && p.probe != 0 && p.probe == r.probes:
-		if outcome == Failed {
+		if blames(reading) {
 			r.lengthenInterval()
 		}
 		// The time that a probe spent hanging counts towards the longest interval.
 		r.nextProbe = min(now+r.interval, p.at+longestInterval)
-	case outcome == Failed && !r.Aside() && int64(p.at) >= r.lastSuccess.Load():
+	case blames(reading) && !r.Aside() && int64(p.at) >= r.lastSuccess.Load():
 		// An attempt that began before the last success is old news. Otherwise a replica that has just
 		// recovered would be set aside again, by the timeouts of the attempts that it had left hanging.
 		r.fail(&r.failures, now)
@@ -74,10 +69,10 @@ func (r *Replica) lengthenInterval() {
 }
 
 // endAfterResponse is end for a stream whose response has been counted as a success already.
-func (p pick) endAfterResponse(outcome Outcome) {
+func (p pick) endAfterResponse(reading health.Reading) {
 	r := p.replica
 	now := r.set.now()
-	if outcome != Failed || now-p.at >= steadyAfter {
+	if !blames(reading) || now-p.at >= steadyAfter {
 		r.endBreaks()
 		return
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 )
 
@@ -25,7 +26,7 @@ func threeReplicas() (replicas [3]*Replica) {
 }
 
 // attempt makes one attempt at a replica for each outcome.
-func attempt(to *Replica, outcomes ...Outcome) {
+func attempt(to *Replica, outcomes ...health.Reading) {
 	for _, outcome := range outcomes {
 		route := new(Route)
 		route.GoTo(to)
@@ -39,7 +40,7 @@ func failProbe(to *Replica) (waited int) {
 	for ; !route.TryProbe(to); waited++ {
 		time.Sleep(time.Millisecond)
 	}
-	route.End(Failed)
+	route.End(health.Failed)
 	return waited
 }
 
@@ -51,25 +52,25 @@ func TestTheIntervalBetweenProbes(t *testing.T) {
 		want   []int
 	}{
 		"doubles while the others succeed": {
-			func(_ int, other, _ *Replica) { attempt(other, Succeeded, Inconclusive) }, doubling,
+			func(_ int, other, _ *Replica) { attempt(other, health.Succeeded, health.Abandoned) }, doubling,
 		},
 		"doubles while only another that is set aside fails": {
 			func(probe int, other, third *Replica) {
 				if probe > 0 {
-					attempt(third, Succeeded)
-					attempt(other, slices.Repeat([]Outcome{Failed}, failuresToSetAside)...)
+					attempt(third, health.Succeeded)
+					attempt(other, slices.Repeat([]health.Reading{health.Failed}, failuresToSetAside)...)
 				}
 			},
 			[]int{100, 200, 250, 500, 1000, 2000, 4000, 5000},
 		},
 		"grows by a quarter while the others fail too, and still reaches the longest": {
-			func(_ int, other, _ *Replica) { attempt(other, Failed, Succeeded) },
+			func(_ int, other, _ *Replica) { attempt(other, health.Failed, health.Succeeded) },
 			[]int{100, 125, 156, 195, 244, 305, 381, 477, 596, 745, 931, 1164, 1455, 1819, 2274, 2842, 3553, 4441, 5000, 5000},
 		},
 		"doubles again once the others are well": {
 			func(probe int, other, _ *Replica) {
 				if probe == 0 {
-					attempt(other, Failed, Succeeded)
+					attempt(other, health.Failed, health.Succeeded)
 				}
 			},
 			[]int{100, 125, 250, 500},
@@ -78,8 +79,8 @@ func TestTheIntervalBetweenProbes(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				replicas := threeReplicas()
-				attempt(replicas[2], Succeeded)
-				attempt(replicas[0], slices.Repeat([]Outcome{Failed}, failuresToSetAside)...)
+				attempt(replicas[2], health.Succeeded)
+				attempt(replicas[0], slices.Repeat([]health.Reading{health.Failed}, failuresToSetAside)...)
 				require.True(t, replicas[0].Aside())
 				var got []int
 				for probe := range c.want {
@@ -141,10 +142,10 @@ func flakyImbalance(dice *rand.Rand) float64 {
 			route := &Route{Directions: directions}
 			arrivals[choose(route)]++
 			if dice.Float64() >= 0.3 {
-				route.End(Succeeded)
+				route.End(health.Succeeded)
 				break
 			}
-			route.End(Failed)
+			route.End(health.Failed)
 			directions = Directions{Probing: Never, Tried: route.TriedSoFar()}
 		}
 		time.Sleep(time.Second / 200)

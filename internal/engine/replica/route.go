@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // maxTried bounds what a call remembers, since a stream may resume without end.
@@ -114,7 +115,7 @@ func (r *Route) begin(p pick) {
 	r.pick = p
 	r.mu.Unlock()
 	if earlier.probe != 0 {
-		earlier.end(Inconclusive)
+		earlier.end(health.Abandoned)
 	}
 }
 
@@ -162,7 +163,7 @@ func (r *Route) Responded() {
 }
 
 // End tells the replica how the attempt went. Only the first call counts.
-func (r *Route) End(outcome Outcome) {
+func (r *Route) End(reading health.Reading) {
 	r.mu.Lock()
 	p, responded, again := r.pick, r.responded, r.ended
 	r.ended = true
@@ -170,9 +171,9 @@ func (r *Route) End(outcome Outcome) {
 	switch {
 	case p.replica == nil, again:
 	case responded:
-		p.endAfterResponse(outcome)
+		p.endAfterResponse(reading)
 	default:
-		p.end(outcome)
+		p.end(reading)
 	}
 }
 

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 func TestAHealthyReplicaNeedsNoSharedLock(t *testing.T) {
@@ -20,7 +22,7 @@ func TestAHealthyReplicaNeedsNoSharedLock(t *testing.T) {
 		assert.False(t, route.TryProbe(to) || to.HasSiblings())
 		assert.Equal(t, Best, route.Rank(to))
 		route.GoTo(to)
-		route.End(Succeeded)
+		route.End(health.Succeeded)
 		assert.Empty(t, route.TakeChanges())
 	}()
 	select {
