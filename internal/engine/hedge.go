@@ -3,9 +3,14 @@ package engine
 import (
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/policy"
 )
+
+var errExited = policy.Permanent(status.Error(codes.Internal, "an interceptor or a transport ended a hedged attempt with runtime.Goexit"))
 
 // A runner is one of the attempts that a hedged call runs side by side.
 type runner[A Attempt, T Transport[A]] struct {
@@ -79,6 +84,8 @@ func Hedge[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 }
 
 func (r *runner[A, T]) run(ended chan<- *runner[A, T]) {
+	// This result stands if Send neither returns nor panics, which is what runtime.Goexit brings about.
+	r.result.Err = errExited
 	defer func() {
 		r.panicked = recover()
 		ended <- r
