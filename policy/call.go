@@ -9,6 +9,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/engine/pause"
 )
 
 // A Call is the state machine of one call. It reads no clock and never sleeps: its driver takes each
@@ -32,6 +33,8 @@ type Call struct {
 	tally    tally
 	history  history
 	holds    holds
+	// mark tells the gate whether the dependency has answered anyone since the call began.
+	mark pause.Mark
 	// wakes is Request.Wakes, and after is Request.After until the first step.
 	wakes bool
 	after *Failure
@@ -63,6 +66,7 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 		req.Method = c.budget.Method
 	}
 	c.method = req.Method
+	c.mark = r.gate.Mark()
 	c.run.NoteCall(&r.gate)
 	r.warnIfUnmet(ctx, c.budget, req)
 	if c.after = req.After; c.after != nil {

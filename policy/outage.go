@@ -32,7 +32,8 @@ func (c *Call) tellGateOfFailure(a attempt, f *Failure, now time.Time) {
 
 func (c *Call) countTowardsOutage(a attempt, err error, now time.Time) {
 	r, dependency := c.retrier, c.budget.Dependency
-	wentDown := r.gate.Failed(c.ticket(), err, c.start.Add(a.start), now, func(since time.Time) pause.OnBack {
+	failure := pause.Failure{Err: err, Began: c.start.Add(a.start), CallBegan: c.mark, ForRetry: c.run.BeneathRetry()}
+	wentDown := r.gate.Failed(c.ticket(), failure, now, func(since time.Time) pause.OnBack {
 		return func(ctx context.Context, at time.Time) {
 			r.announce(ctx, DependencyChange{Dependency: dependency, DownFor: max(at.Sub(since), 0)})
 		}

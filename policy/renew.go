@@ -46,7 +46,7 @@ func (c *Call) relieve(a attempt, f *Failure, wasProbe bool, now time.Time) {
 		h.strain++
 	}
 	c.tally.skipped, c.tally.timedOut, c.holds.paused, c.holds.keep = 0, 0, 0, 0
-	c.schedule.totalEnd, h.longLived = clock.Add(at, c.limits.total), true
+	c.schedule.totalEnd, h.longLived, c.mark = clock.Add(at, c.limits.total), true, c.retrier.gate.Mark()
 }
 
 func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration) relief {

@@ -20,6 +20,9 @@ const (
 	forgetAfter = time.Minute
 	// maxWindow bounds the released calls that are in flight. Doubling alone would end in half of them at once.
 	maxWindow = 1000
+	// doubleEvery is how often the window doubles by itself once the dependency is back. If only answers widened it,
+	// calls that take 4 s would be let go 2, 4, 8 at a time, 4 s apart.
+	doubleEvery = 200 * time.Millisecond
 )
 
 // A Gate stands before one dependency. The zero value is open, and it is safe for concurrent use.
@@ -27,6 +30,8 @@ type Gate struct {
 	// busy lets an answer, the common case, pass without the lock while there is nothing to do.
 	busy   atomic.Bool
 	closed atomic.Bool
+	// answers counts the dependency's answers.
+	answers atomic.Uint64
 
 	mu       sync.Mutex
 	failures streak
@@ -39,9 +44,10 @@ type Gate struct {
 	timekeeper, alone *Ticket
 
 	// window is how many released calls may be in flight. At zero only probes are sent.
-	window    int
-	lastProbe time.Time
-	flight    flight
+	window int
+	// lastDoubled is zero until a waiting call has told the Gate the time, after the dependency's return.
+	lastProbe, lastDoubled time.Time
+	flight                 flight
 }
 
 // A streak is the failures since the last answer.
@@ -69,26 +75,48 @@ type OnBack func(ctx context.Context, at time.Time)
 // Closed reports whether calls that can pause should.
 func (g *Gate) Closed() bool { return g.closed.Load() }
 
-// Failed takes in an attempt that began at began and failed retryably. t is its call's ticket, or nil.
+// A Mark is a point in the series of the dependency's answers. A call takes one as it begins.
+type Mark uint64
+
+// Mark returns the present point.
+func (g *Gate) Mark() Mark { return Mark(g.answers.Load()) }
+
+// A Failure is an attempt that failed retryably.
+type Failure struct {
+	Err error
+	// Began is when the attempt did, and CallBegan is the Mark that its call took.
+	Began     time.Time
+	CallBegan Mark
+	// ForRetry says that the call was made for the retry of a layer above, so its work is older than its Mark.
+	ForRetry bool
+}
+
+// Failed takes in an attempt that failed. t is its call's ticket, or nil.
 // If this shows the dependency to be down, Failed keeps what onBack returns, and returns true.
-func (g *Gate) Failed(t *Ticket, err error, began, now time.Time, onBack func(since time.Time) OnBack) (wentDown bool) {
+func (g *Gate) Failed(t *Ticket, failure Failure, now time.Time, onBack func(since time.Time) OnBack) (wentDown bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	defer g.advance()
 	if g.land(t) {
 		g.window = max(g.window-1, 0)
 	}
-	g.forget(began)
+	g.forget(failure.Began)
 	f := &g.failures
+	// Two bad requests in a batch of good ones go on failing after all the others have been answered. Only a call
+	// that began since the last answer shows that the dependency has stopped answering. A call that was let go
+	// after a pause is as good as new.
+	if t == nil && (failure.CallBegan != g.Mark() || failure.ForRetry && f.count == 0) {
+		return false
+	}
 	if f.count == 0 {
 		f.first = now
 	}
-	f.count, f.last, f.err = min(f.count+1, downAfter), now, err
+	f.count, f.last, f.err = min(f.count+1, downAfter), now, failure.Err
 	if g.Closed() || f.count < downAfter || now.Sub(f.first) < downOver {
 		return false
 	}
 	g.closed.Store(true)
-	g.window, g.lastProbe, g.flight = 0, now, flight{generation: g.flight.generation + 1}
+	g.window, g.lastProbe, g.lastDoubled, g.flight = 0, now, time.Time{}, flight{generation: g.flight.generation + 1}
 	if wentDown = g.onBack == nil; wentDown {
 		g.onBack = onBack(f.first)
 	}
@@ -98,7 +126,7 @@ func (g *Gate) Failed(t *Ticket, err error, began, now time.Time, onBack func(si
 // Answered takes in an attempt that got any other answer. t is its call's ticket, or nil.
 // If the dependency had been reported down, it returns what reports the return.
 func (g *Gate) Answered(t *Ticket) (onBack OnBack) {
-	if t == nil && !g.busy.Load() {
+	if g.answers.Add(1); t == nil && !g.busy.Load() {
 		return nil
 	}
 	g.mu.Lock()
@@ -121,6 +149,18 @@ func (g *Gate) forget(now time.Time) {
 		g.failures.count = 0
 		g.closed.Store(false)
 	}
+}
+
+// widen doubles the window if that is due, and returns when it next will be. The Gate must be open.
+func (g *Gate) widen(now time.Time) time.Duration {
+	switch {
+	case g.lastDoubled.IsZero():
+		g.lastDoubled = now
+	case now.Sub(g.lastDoubled) >= doubleEvery:
+		g.window, g.lastDoubled = min(2*g.window, maxWindow), now
+		g.advance()
+	}
+	return g.lastDoubled.Add(doubleEvery).Sub(now)
 }
 
 // advance releases the calls that the window has room for, and has the timekeeper look at the new state.

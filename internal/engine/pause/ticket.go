@@ -111,7 +111,13 @@ func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Answer {
 	}
 	askIn := clock.Never
 	if t.state == waiting && (t.terms.Polls || g.timekeeper == t) {
-		askIn = g.keepTime(t, now)
+		if !g.Closed() {
+			askIn = g.widen(now)
+		}
+		// Widening may have let this call go, and all the others.
+		if t.state == waiting {
+			askIn = min(askIn, g.keepTime(t, now))
+		}
 	}
 	switch {
 	case t.state != waiting:
