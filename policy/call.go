@@ -242,7 +242,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	} else if !silent {
 		c.countTimeout(a, f, now)
 	}
-	h.reading = c.read(a, f, at)
+	h.reading, h.stalled = c.read(a, f, at), f.report.Stalled
 	f.report.Reading = h.reading
 	c.noteFailure(a, f, now)
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut

@@ -100,7 +100,7 @@ func (c *Call) forbids(f *Failure) Reason {
 	switch {
 	case f.Pushback.Stop:
 		return ReasonServerStop
-	case f.Pushback.RetriesFailing && c.history.kind.retryable() && !f.NeverSent && !c.history.othersWell:
+	case f.Pushback.RetriesFailing && c.history.kind.retryable() && !f.NeverSent && !c.history.othersWell && !c.waitsOutStall(f):
 		// The server speaks only for itself. With no recent success to say otherwise, take it for all replicas.
 		return ReasonServerStop
 	case c.history.kind.retryable() && c.retrier.retriesOff():

@@ -38,6 +38,8 @@ type Error struct {
 	pushback wire.Pushback
 	// timedOut says that the last attempt ran out of time, and neverSent that the call only failed to connect.
 	timedOut, neverSent bool
+	// stalled says that a stalled server turned the last attempt away.
+	stalled bool
 }
 
 func (e *Error) Error() string {

@@ -92,7 +92,7 @@ var errUnexplained = errors.New("an attempt was reported as failed, with a nil e
 func (f Failure) normalized() Failure {
 	if report, ok := f.Err.(*health.Report); ok { //nolint:errorlint // a Report is never wrapped
 		f.Err, f.report = report.Err, report
-	} else {
+	} else if f.report == nil {
 		f.report = new(health.Report)
 	}
 	if f.Err == nil {

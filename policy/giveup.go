@@ -29,6 +29,7 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 			Decision: v.decision, Reason: v.reason, Attempts: c.tally.counted(), RetryAfter: pushback.Hint, Err: h.err,
 			interrupted: interrupted.err, cause: cmp.Or(interrupted.cause, causeOf(c.ctx)), pushback: pushback,
 			timedOut: h.kind == timedOut, neverSent: !h.maybeSent && h.forbidden == "",
+			stalled: h.stalled && h.forbidden != ReasonRetriesOff,
 		}
 		if h.kind == timedOut {
 			e.earlier = h.lastAnswer

@@ -10,6 +10,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // Keep is [Retrier.Do] for work that may last for weeks, such as a watch. It runs fn again whenever fn fails
@@ -28,7 +29,7 @@ import (
 //
 // Keep takes the budget that has no Method, anew at each failure, so an Update reaches work that is under way. If a
 // call inside it uses up its own attempts and fn returns that error, Keep ends too, unless the call only failed to
-// connect. Cancel ctx to end it: Keep learns that a connection was closed only in its next run.
+// connect or met a stalled server. Cancel ctx to end it: Keep learns that a connection was closed only in its next run.
 //
 // What follows a retryable failure depends on the run that failed, and the same holds for interceptor.Resume:
 //   - If it lasted a second, and made progress or was quiet, the attempts and Total are renewed. The next run is
@@ -36,6 +37,7 @@ import (
 //   - If it made progress but broke sooner, they are renewed with one attempt used, and the wait grows with each
 //     such break to at least a second. The retry takes a token, which comes back when it delivers.
 //   - If it could not connect, it uses no attempt or token, but Total runs on. The wait doubles up to a second.
+//   - If a stalled server refused it, the same holds, and Total is renewed too.
 //   - If it made no progress and ran out an IdleTimeout of a second or more, it uses an attempt, but no time or
 //     token.
 //   - Otherwise it counts as an attempt of any call does.
@@ -99,8 +101,8 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	}
 	f.busy = keeper.Delivered.Load()
 	if e, ok := errors.AsType[*Error](err); ok {
-		// A call that never reached its server has added no load, so its giving up is no reason to stop.
-		f.ignoresBeneath = e.neverSent
+		// A call that never reached a handler has added no load, so its giving up is no reason to stop.
+		f.ignoresBeneath, f.report = e.neverSent || e.stalled, &health.Report{Stalled: e.stalled}
 		if !progressed && f.Idle == 0 {
 			f.timedOut, f.NeverSent = e.timedOut, e.neverSent && !match.Repeats(c.budget.Safety, false)
 		}

@@ -23,6 +23,9 @@ const (
 	unreached
 	// probedInVain is the same for any call's probe in a pause, so that a few jobs can wait out a long restart.
 	probedInVain
+	// turnedAway is for an attempt of long-lived work that a stalled server did not run. It uses neither an attempt
+	// nor time, since the server has only asked the work to wait.
+	turnedAway
 )
 
 // relieve lifts the commit of a stream that can go on after f, and applies the relief that attempt a has earned.
@@ -32,6 +35,9 @@ func (c *Call) relieve(a attempt, f *Failure, wasProbe bool, now time.Time) {
 	switch h.relief = c.reliefFor(a, f, wasProbe, at); h.relief {
 	case noRelief:
 		return
+	case turnedAway:
+		c.schedule.totalEnd, h.nextPrice = clock.Add(at, c.limits.total), free
+		fallthrough
 	case unreached, probedInVain:
 		c.tally.made--
 		c.tally.uncounted++
@@ -53,6 +59,8 @@ func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration)
 	switch {
 	case !c.history.kind.retryable():
 		return noRelief
+	case c.waitsOutStall(f):
+		return turnedAway
 	case !f.NeverSent || f.Dropped:
 	// Near the end of its time a call's probes come ever faster, so there they must count.
 	case wasProbe && c.mustPause() && c.holds.paused < c.budget.MaxPause && c.timeLeft(at) > 2*mostSpacing:
@@ -80,6 +88,11 @@ func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration)
 	default:
 		return noRelief
 	}
+}
+
+// waitsOutStall reports whether f is a stalled server's refusal of work that is meant to outlive such trouble.
+func (c *Call) waitsOutStall(f *Failure) bool {
+	return f.report.Stalled && c.limits.attempts > 1 && (c.history.longLived || c.budget.LongLived || f.Resume != nil)
 }
 
 // delayAfterRelief returns the wait that takes the place of the back-off. It doubles to a second while the

@@ -126,6 +126,8 @@ type history struct {
 	othersWell bool
 	// timedOutAt is the streak of the peer that the last failure timed out at, or nil.
 	timedOutAt *peers.Streak
+	// stalled says that a stalled server turned the last attempt away.
+	stalled bool
 	// maybeSent says that a failed attempt may have reached a server.
 	maybeSent bool
 	// collects says that a retry would ask for the reply of a write that has timed out. It does not pause: the

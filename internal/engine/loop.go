@@ -8,6 +8,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -90,7 +91,7 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		r.Unrepeatable, c.unrepeatable = true, true
 	}
 	c.noteForOperation(r)
-	report := &health.Report{Err: r.Err}
+	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer)}
 	r.Err = report
 	next := c.machine.Fail(sent, r.Failure, now)
 	return next, report.Reading

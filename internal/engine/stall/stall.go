@@ -33,6 +33,10 @@ type Detector struct {
 	running [16]atomic.Pointer[Request]
 	// late counts the handlers that have returned after their callers left, since the last success.
 	late atomic.Int32
+	// inHand counts the witnesses whose handlers are running. A server with none has no queue for a retry to lengthen.
+	inHand atomic.Int32
+	// refusingSince is when this stall first met a stream's retry, or nil.
+	refusingSince atomic.Pointer[time.Time]
 	// deduplicates is set once a request has met a deduplicator, and keysInMessages if that one also looks for
 	// keys outside the headers.
 	deduplicates, keysInMessages atomic.Bool
@@ -93,16 +97,25 @@ func (d *Detector) Begin(ctx context.Context, r *Request, a Arrival, hasKey func
 		return true
 	}
 	r.detector, r.ctx, r.timeout, r.role = d, ctx, a.Timeout, roleOf(a)
-	if a.IsRetry && d.stalled() {
+	if a.IsRetry && d.stalled() && !(a.Stream && d.streamsHaveWaited()) {
 		r.onlyCollects = true
 		if mayCollect := d.keysInMessages.Load() || d.deduplicates.Load() && hasKey(); a.Stream || !mayCollect {
 			return false
 		}
 	}
 	if r.role == witness {
+		d.inHand.Add(1)
 		d.replace(nil, r)
 	}
 	return true
+}
+
+// streamsHaveWaited reports whether this stall has refused streams for forgetAfter. A watch keeps asking for as
+// long as it is refused, so five handlers that never return would keep it from a server with no other traffic for good.
+func (d *Detector) streamsHaveWaited() bool {
+	d.refusingSince.CompareAndSwap(nil, new(time.Now()))
+	since := d.refusingSince.Load()
+	return since == nil || time.Since(*since) >= forgetAfter
 }
 
 // End says that the handler is over. answered says that it succeeded, or gave the application's final word.
@@ -111,7 +124,7 @@ func (r *Request) End(answered bool) {
 	if d == nil || r.role == bystander {
 		return
 	}
-	if answered && r.ctx.Err() == nil {
+	if idle := r.role == witness && d.inHand.Add(-1) == 0; idle || answered && r.ctx.Err() == nil {
 		d.reset()
 		return
 	}
@@ -139,6 +152,9 @@ func (d *Detector) reset() {
 	if d.late.Load() != 0 {
 		d.late.Store(0)
 	}
+	if d.refusingSince.Load() != nil {
+		d.refusingSince.Store(nil)
+	}
 	for i := range d.running {
 		if slot := &d.running[i]; slot.Load() != nil {
 			slot.Store(nil)
@@ -148,7 +164,7 @@ func (d *Detector) reset() {
 
 func (d *Detector) stalled() bool {
 	// On a healthy server too few requests are in question for the clock and the lock to be needed.
-	if d.late.Load() == 0 && d.count(func(*Request) bool { return true }) < stalledAfter {
+	if d.inHand.Load() == 0 || d.late.Load() == 0 && d.count(func(*Request) bool { return true }) < stalledAfter {
 		return false
 	}
 	now := time.Now()
