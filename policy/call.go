@@ -254,6 +254,10 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	// The IdleTimeout itself keeps the retries after a long silence few.
 	case f.NeverSent, silent && at-a.start >= clock.Steady:
 		h.nextPrice = free
+	// A retry that only waits for the reply of a write which is still running adds no work. That holds until calls
+	// that have waited in vain empty the allowance: see giveUp.
+	case h.collects && f.report.Acknowledged && c.retrier.allowance.Level(now) > 0.5:
+		h.nextPrice = free
 	case outOfTime:
 		h.nextPrice = tokenForfeited
 	default:
@@ -273,13 +277,13 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 
 // countTimeout tells the allowance when a call has timed out twice, which is a sign of a stalled server.
 // A hedge does not count, since it waits through the same trouble as the attempt beside it. Nor does an
-// attempt that never left the client.
+// attempt that never left the client, or one whose retry may only collect the reply of a slow write.
 func (c *Call) countTimeout(a attempt, f *Failure, now time.Time) {
-	if a.hedge || f.NeverSent {
+	if a.hedge || f.NeverSent || f.Collectable {
 		return
 	}
 	if c.tally.timedOut++; c.tally.timedOut == 2 {
-		c.retrier.allowance.TimedOutTwice(now)
+		c.retrier.allowance.Stuck(now)
 	}
 }
 

@@ -21,6 +21,9 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	c.endWait(now.Sub(c.start))
 	c.Release()
 	h := &c.history
+	if h.collects && c.tally.made > 1 && v.decision == Escalate {
+		c.retrier.allowance.Stuck(now)
+	}
 	pushback := c.pushback(v, now.Sub(c.start))
 	c.run.AddPushback(pushback, now)
 	c.done, c.result = true, h.err

@@ -285,14 +285,17 @@ func (c *Call) learnFromAnswer(route *replica.Route, r *Result) {
 	}
 }
 
-// collectable reports whether the server may keep the call's reply for a retry.
-func (c *Call) collectable() bool {
-	if c.stream || c.budget.Safety != policy.Keyed {
-		return c.deduplicated()
-	}
-	s := c.client.keySupport(c.method)
-	return s.acknowledged.Load() || !s.succeeded.Load()
+// acknowledged reports whether the server is known to keep the call's reply for a retry.
+func (c *Call) acknowledged() bool {
+	return c.deduplicated() || c.keyedUnary() && c.client.keySupport(c.method).acknowledged.Load()
 }
+
+// collectable is acknowledged for a server that may do so, since it has not yet shown otherwise.
+func (c *Call) collectable() bool {
+	return c.acknowledged() || c.keyedUnary() && !c.client.keySupport(c.method).succeeded.Load()
+}
+
+func (c *Call) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
 
 // mayHaveMissedStop reports whether a failed attempt got no answer, from a method whose answers have lately said
 // that sending the request again repeats a write. The answer that was lost would probably have said so too.

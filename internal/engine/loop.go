@@ -91,7 +91,7 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		r.Unrepeatable, c.unrepeatable = true, true
 	}
 	c.noteForOperation(r)
-	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer)}
+	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer), Acknowledged: c.acknowledged()}
 	r.Err = report
 	next := c.machine.Fail(sent, r.Failure, now)
 	return next, report.Reading

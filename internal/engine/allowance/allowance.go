@@ -109,9 +109,9 @@ func (b *Bucket) TakeSpare(now time.Time) bool {
 	return b.take(now, UpperHalf)
 }
 
-// TimedOutTwice hears of a call in which a second attempt has timed out. Enough of them empty
+// Stuck hears of a call whose retry has timed out as its first attempt did. Enough of them empty
 // the bucket: a stalled server cannot tell its clients to stop, and each retry lengthens its queue.
-func (b *Bucket) TimedOutTwice(now time.Time) {
+func (b *Bucket) Stuck(now time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.refill(now)
