@@ -10,6 +10,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // A Call is the state machine of one call. It reads no clock and never sleeps: its driver takes each
@@ -256,14 +257,15 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.nextPrice = free
 	// A retry that only waits for the reply of a write which is still running adds no work. That holds until calls
 	// that have waited in vain empty the allowance: see giveUp.
-	case h.collects && f.report.Acknowledged && c.retrier.allowance.Level(now) > 0.5:
+	case h.collects && f.report.Acknowledged && c.retrier.allowance.Failures.Level(now) > 0.5:
 		h.nextPrice = free
 	case outOfTime:
 		h.nextPrice = tokenForfeited
 	default:
-		h.nextPrice = priceAfter(f)
+		h.nextPrice = priceAfter(f, h.reading)
 	}
 	if h.nextPrice != tokenCarriedOver {
+		h.afterRefusal = h.reading == health.Refused
 		c.closeClaim()
 	}
 
@@ -283,7 +285,7 @@ func (c *Call) countTimeout(a attempt, f *Failure, now time.Time) {
 		return
 	}
 	if c.tally.timedOut++; c.tally.timedOut == 2 {
-		c.retrier.allowance.Stuck(now)
+		c.retrier.allowance.Failures.Stuck(now)
 	}
 }
 
@@ -330,7 +332,7 @@ func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
 		c.credited = a.id
 		c.noteAnswer(a)
-		c.retrier.allowance.Succeeded(c.earnsRefund(a))
+		c.retrier.allowance.Succeeded(c.refundFor(a))
 		c.closeClaim()
 		c.tellGateOfAnswer(now)
 	}

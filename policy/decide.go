@@ -8,6 +8,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine/allowance"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
 	"github.com/retrybudget/retrybudget/internal/health"
 )
@@ -127,7 +128,7 @@ func (c *Call) fit(v verdict, now time.Time) verdict {
 	switch {
 	case v.delay >= left:
 		return escalate(ReasonTimeUsed)
-	case c.history.nextPrice.needsToken() && !c.mustPause() && c.retrier.allowance.InOutage(now, c.lastRetryShare()):
+	case c.history.nextPrice.needsToken() && !c.mustPause() && c.payer().InOutage(now, c.lastRetryShare()):
 		// The allowance has been empty for a while, so waiting for a token would only delay the failure.
 		return escalate(ReasonThrottled)
 	}
@@ -196,7 +197,7 @@ func (c *Call) afterWait(now time.Time) Step {
 // mayHedge reports whether a hedge that is due may be sent, and takes its token if so.
 func (c *Call) mayHedge(now time.Time) bool {
 	return c.responded == 0 && !c.retrier.retriesOff() && !c.mustPause() &&
-		c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.TakeSpare(now)
+		c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.Failures.TakeSpare(now)
 }
 
 // beginAsRetry is the first step of a call that has a Request.After. It takes the earlier attempts for its own,
@@ -209,9 +210,10 @@ func (c *Call) beginAsRetry(now time.Time) Step {
 	earlier := max(f.Pushback.Spent, 1)
 	c.tally.made, c.tally.started, c.limits.attempts = earlier, earlier, earlier+1
 	h.err, h.kind, h.maybeSent = cmp.Or(f.Err, errUnexplained), retryableError, !f.NeverSent
-	h.reading, h.forbidden = health.Failed, c.forbids(&f)
+	h.reading = health.Read(health.Facts{Retryable: true, NeverSent: f.NeverSent, RefusalCode: fault.IsRefusal(unwrapOwn(f.Err))})
+	h.forbidden = c.forbids(&f)
 	if !f.NeverSent {
-		h.nextPrice = priceAfter(&f)
+		h.nextPrice, h.afterRefusal = priceAfter(&f, h.reading), h.reading == health.Refused
 	}
 	c.schedule.hintEnd, f.Pushback.Hinted = f.Pushback.Hint, true
 
@@ -224,12 +226,16 @@ func (c *Call) beginAsRetry(now time.Time) Step {
 }
 
 // priceAfter returns what a retry costs after a failure that reached a server in time.
-func priceAfter(f *Failure) price {
-	if !f.allPushback().Hinted && (f.Overloaded || overloaded(f.Err)) {
+func priceAfter(f *Failure, reading health.Reading) price {
+	// A server that refuses work is in control of its load, so a retry that it then accepts has done it no harm.
+	if reading != health.Refused && !f.allPushback().Hinted && (f.Overloaded || overloaded(f.Err)) {
 		return tokenForfeited
 	}
 	return tokenRefundable
 }
+
+// payer returns the bucket that the next retry pays from.
+func (c *Call) payer() *allowance.Bucket { return c.retrier.allowance.After(c.history.afterRefusal) }
 
 // lastRetryShare returns the part of the allowance that the call's last retry may use. Earlier retries
 // leave the lower half alone, since the call has another chance if they are skipped.

@@ -22,7 +22,7 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	c.Release()
 	h := &c.history
 	if h.collects && c.tally.made > 1 && v.decision == Escalate {
-		c.retrier.allowance.Stuck(now)
+		c.retrier.allowance.Failures.Stuck(now)
 	}
 	pushback := c.pushback(v, now.Sub(c.start))
 	c.run.AddPushback(pushback, now)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/engine/allowance"
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/health"
@@ -77,9 +78,12 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	c.tellGateOfFailure(a, f, now)
 }
 
-// earnsRefund reports whether attempt a, which has succeeded, gets its token back. A retry after a timeout
-// usually does not, since it may have added to an overload. But if the peer that timed out is dead and
-// another has answered, there was no overload to add to.
-func (c *Call) earnsRefund(a attempt) bool {
-	return a.price.refundable() || a.price == tokenForfeited && !a.hedge && a.peer != nil && c.history.timedOutAt.Dead()
+// refundFor returns the bucket that gets back the token of attempt a, which has succeeded, or nil. A retry after a
+// timeout usually earns no refund, since it may have added to an overload. But if the peer that timed out is dead
+// and another has answered, there was no overload to add to.
+func (c *Call) refundFor(a attempt) *allowance.Bucket {
+	if a.price.refundable() || a.price == tokenForfeited && !a.hedge && a.peer != nil && c.history.timedOutAt.Dead() {
+		return c.payer()
+	}
+	return nil
 }

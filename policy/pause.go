@@ -195,7 +195,7 @@ func (c *Call) askForToken(share allowance.Share, now time.Time) (Step, allowanc
 	h, at := &c.holds, now.Sub(c.start)
 	if h.kind != forToken {
 		c.closeClaim()
-		h.claim = c.retrier.allowance.Claim(share, c.history.nextPrice.refundable())
+		h.claim = c.payer().Claim(share, c.history.nextPrice.refundable())
 		// Stop waiting while there is still time for a whole attempt, or half the time if that is less.
 		h.keep = cmp.Or(h.keep, min(c.limits.timeout, c.timeLeft(at)/2))
 		c.beginWait(forToken, at, max(c.timeLeft(at)-h.keep, 0))

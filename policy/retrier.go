@@ -34,7 +34,7 @@ type Retrier struct {
 // A dependency is what a Retrier shares with the Retriers that are built on it.
 type dependency struct {
 	set       atomic.Pointer[Set]
-	allowance *allowance.Bucket
+	allowance allowance.Pair
 	gate      pause.Gate
 	peers     peers.Tracker
 	ceiling   int
@@ -126,7 +126,7 @@ func retrierFor(p Policy) (*Retrier, error) {
 		return nil, err
 	}
 	r := &Retrier{
-		dependency: &dependency{ceiling: most, allowance: allowance.New(allowance.Settings{})},
+		dependency: &dependency{ceiling: most, allowance: allowance.NewPair(allowance.Settings{})},
 		logLimit:   new(loglimit.Limiter), warned: new(warnings), recent: new(recent),
 	}
 	return r, r.Update(p)

@@ -80,7 +80,7 @@ const (
 	// free is for a first attempt, and for a retry that adds no load.
 	free price = iota
 	// tokenForfeited is for a retry that may add to an overload. The token is gone even if it succeeds,
-	// unless it escapes a dead peer: see earnsRefund.
+	// unless it escapes a dead peer: see refundFor.
 	tokenForfeited
 	// tokenRefundable comes back if the retry succeeds, since the failure was then only a blip.
 	tokenRefundable
@@ -120,8 +120,9 @@ type history struct {
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other
 	// attempts of a hedged call may fail later without saying it again.
 	forbidden Reason
-	// nextPrice is what a retry would cost.
-	nextPrice price
+	// nextPrice is what a retry would cost, and afterRefusal says which bucket of the allowance it would pay from.
+	nextPrice    price
+	afterRefusal bool
 	// othersWell says that one of the Retrier's few attempts before the last failure had succeeded.
 	othersWell bool
 	// timedOutAt is the streak of the peer that the last failure timed out at, or nil.

@@ -26,7 +26,7 @@ type Answer[E Exchange] struct {
 	exchange    E
 	arrival     policy.Arrival
 	arrived     time.Time
-	fleet       *allowance.Bucket
+	fleet       allowance.Pair
 	derivesKeys bool
 }
 
@@ -45,7 +45,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = max(deadline.Sub(a.arrived), 1)
 	}
-	a.fleet = s.fleets.Get(e.Method(), func(string) *allowance.Bucket { return allowance.New(allowance.Settings(s.Fleet)) })
+	a.fleet = s.fleets.Get(e.Method(), func(string) allowance.Pair { return allowance.NewPair(allowance.Settings(s.Fleet)) })
 	isRetry, byEnvoy := wire.ReadRetrySignals(func(name string) []string { return e.Header(name) })
 	a.arrival = policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream()}
 	if len(s.Observers) > 0 {
@@ -74,14 +74,14 @@ func (a *Answer[E]) Conclude(err error) error {
 	case a.Run.Stall.Refused():
 		err = a.refuseRetry()
 	case err == nil:
-		a.fleet.Succeeded(false)
+		a.fleet.Succeeded(nil)
 	case a.Run.HasResponded() || a.arrival.Stream && time.Since(a.arrived) >= clock.Steady:
 		// A stream that has been served for a while is no failed retry, however it ends. Otherwise one restart of
 		// many resumed watches would have them all told that retries are failing.
-		a.fleet.Succeeded(false)
+		a.fleet.Succeeded(nil)
 		err = a.fail(nil, err)
 	default:
-		err = a.fail(a.fleet, err)
+		err = a.fail(a.fleet.After(fault.IsRefusal(err)), err)
 	}
 	a.end(err == nil || wire.IsFinal(fault.Status(err).Code()))
 	return err

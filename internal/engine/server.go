@@ -34,7 +34,7 @@ type Server struct {
 	reserveShare float64
 	reserveLeast time.Duration
 
-	fleets   memo.Map[*allowance.Bucket]
+	fleets   memo.Map[allowance.Pair]
 	logLimit loglimit.Limiter
 	found    layersFound
 }
