@@ -138,7 +138,7 @@ func TestAllowance(t *testing.T) {
 		"Unavailable":       {unavailable, 1},
 		"a hint":            {retrytest.PushBack(ms), 1},
 		"a timeout":         {retrytest.Hang(), 49.2 / 50},
-		"ResourceExhausted": {retrytest.Fail(codes.ResourceExhausted), 49.2 / 50},
+		"ResourceExhausted": {retrytest.Fail(codes.ResourceExhausted), 1},
 	} {
 		bubble(t, "refund after "+name, func(t *testing.T) {
 			f := start(t, web())

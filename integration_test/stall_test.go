@@ -42,8 +42,11 @@ func startStallable(t *testing.T, opts ...interceptor.ServerOption) *stallable {
 	return s
 }
 
-// outlive has n requests outlive their callers.
+// outlive has n requests outlive their callers. Another stays in hand, since an idle server is never stalled.
 func (s *stallable) outlive(t *testing.T, n int) {
+	s.Script(rig.Charge, retrytest.Hang())
+	go func() { assert.Error(t, charge(t.Context(), s)) }()
+	synctest.Wait()
 	for range n {
 		s.Script(rig.Get, retrytest.Hang())
 		require.Error(t, get(within(t, time.Second), s))

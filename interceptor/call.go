@@ -122,6 +122,7 @@ type ending struct {
 
 // result gathers the facts about how attempt a ended.
 func (c *call) result(a *attempt, e ending) engine.Result {
+	e.got.undoEarlyStop(e.err == nil)
 	r := engine.Result{Header: e.got.header, Trailer: e.got.trailer}
 	if e.got.opened() {
 		r.Peer = e.got.peer.Addr

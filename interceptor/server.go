@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/idempotency"
@@ -46,9 +47,12 @@ func (o serverOption) applyServer(s *Server) error { return o(s) }
 // to tell the caller not to retry. The reserve is share of the time that the request came with, and no
 // less than least. The default is 0.1 and 100 ms.
 //
-// First attempts keep the whole deadline, unless their retries are off or the handler has made a write that a rerun
-// would repeat. They then leave the reserve too, but get at least half of the remaining time. Work that outlives
-// the handler retries as usual.
+// First attempts keep the whole deadline, unless their retries are off. They then leave the reserve too, but get at
+// least half of the remaining time. Work that outlives the handler retries as usual.
+//
+// If a handler is still running when the reserve begins, and has made a write that a rerun would repeat, the Server
+// sends the stop signal then, in the headers. It waits until at least half of the request's time has passed. Headers
+// that the handler sets later still reach a [Client], when the call ends; other clients find them among the trailers.
 func WithReserve(share float64, least time.Duration) ServerOption {
 	return serverOption(func(s *Server) error { return s.engine.SetReserve(share, least) })
 }
@@ -131,6 +135,7 @@ func WithServerObserver(o policy.Observer) ServerOption {
 func NewServer(opts ...ServerOption) (*Server, error) {
 	s := new(Server)
 	s.engine.SetDefaults()
+	s.engine.SendEarlyStop = sendEarlyStop
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("a ServerOption is nil")
@@ -181,7 +186,24 @@ type serverStream struct {
 
 func (s *serverStream) Context() context.Context { return s.run }
 
+func (s *serverStream) SetHeader(md metadata.MD) error {
+	if s.run.StoppedEarly() {
+		return grpc.SetHeader(s.run, md)
+	}
+	return s.ServerStream.SetHeader(md)
+}
+
+func (s *serverStream) SendHeader(md metadata.MD) error {
+	if s.run.CloseEarlyStop(); s.run.StoppedEarly() {
+		return grpc.SendHeader(s.run, md)
+	}
+	return s.ServerStream.SendHeader(md)
+}
+
 func (s *serverStream) SendMsg(m any) error {
+	if !s.run.HasResponded() {
+		s.run.CloseEarlyStop()
+	}
 	err := s.ServerStream.SendMsg(m)
 	if err == nil && s.delivers {
 		s.run.Responded()

@@ -133,9 +133,7 @@ func (c *Call) Next(now time.Time) Step {
 	}
 }
 
-// planDeadlines fills in the schedule, and returns when the first attempt must end at the latest. It is not
-// part of Begin because the engine first tells the enclosing handler of this call's write, and a write that
-// cannot be repeated shortens the first attempt.
+// planDeadlines fills in the schedule, and returns when the first attempt must end at the latest.
 func (c *Call) planDeadlines() (firstEnd time.Duration) {
 	s := &c.schedule
 	s.totalEnd, s.callerEnd, s.retryEnd = c.limits.total, clock.Never, clock.Never
@@ -145,10 +143,10 @@ func (c *Call) planDeadlines() (firstEnd time.Duration) {
 	}
 	s.callerEnd = max(deadline.Sub(c.start), 0)
 	s.retryEnd = s.callerEnd
-	if by, bindsFirst, ok := c.run.RetryBy(deadline); ok {
+	if by, ok := c.run.RetryBy(deadline); ok {
 		s.retryEnd = min(s.callerEnd, by.Sub(c.start))
-		// With retries off too, the caller must hear "do not retry" before it times out and retries.
-		if bindsFirst || c.retrier.retriesOff() {
+		// With retries off, the caller must hear "do not retry" before it times out and retries.
+		if c.retrier.retriesOff() {
 			// Give the first attempt at least half the remaining time. Otherwise a deadline shorter than
 			// the reserve would expire it before it is sent.
 			return max(s.retryEnd, s.callerEnd/2)

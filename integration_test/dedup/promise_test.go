@@ -263,11 +263,11 @@ func (w *world) misbehave(ctx context.Context, req any, _ *grpc.UnaryServerInfo,
 	return reply, err
 }
 
-// listen sees each attempt, and notes those whose answer did not come back.
+// listen sees each attempt, and notes those whose answer did not come back. An early stop stands in for an answer.
 func (w *world) listen(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	var trailer metadata.MD
-	err := next(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
-	if trailer["heard"] == nil {
+	var header, trailer metadata.MD
+	err := next(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Header(&header), grpc.Trailer(&trailer))...)
+	if trailer["heard"] == nil && header["retry-early-stop"] == nil {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.unheard[req.(*request).GetAccount()] = true

@@ -73,6 +73,7 @@ func TestSlowDeduplicatedWritesAreNoStall(t *testing.T) {
 	}
 	bubble(t, "unless their work ends with their callers", func(t *testing.T) {
 		n := setup{outside: signals(t), options: []idempotency.Option{idempotency.WithDetach(0)}}.serve(t, numbered(work(2*time.Second)))
+		go n.pay(t.Context(), "still in hand")
 		inParallel(5, func(i int) { assert.Error(t, n.pay(within(t, time.Second), fmt.Sprint(i)).err) })
 		synctest.Wait()
 		assert.True(t, n.refusesReads(t))

@@ -70,6 +70,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 
 // Conclude takes the handler's result, adds the pushback to the answer, and returns the error to answer with.
 func (a *Answer[E]) Conclude(err error) error {
+	a.Run.CloseEarlyStop()
 	switch {
 	case a.Run.Stall.Refused():
 		err = a.refuseRetry()
@@ -89,6 +90,7 @@ func (a *Answer[E]) Conclude(err error) error {
 
 // Panicked is Conclude for a handler that did not return. Whoever recovers may answer with a retryable code.
 func (a *Answer[E]) Panicked() {
+	a.Run.CloseEarlyStop()
 	a.end(false)
 	a.send(gatherPushback(a.Run, wire.Pushback{}, nil, time.Now()))
 }
@@ -136,6 +138,10 @@ func readTerms[E Exchange](s *Server, e E, isRetry bool, timeout time.Duration) 
 	terms.Serves, terms.Streams, terms.Retry = true, e.Stream(), isRetry
 	if timeout > 0 {
 		terms.Reserve = s.reserve(timeout)
+	}
+	if terms.Reserve > 0 {
+		// A handler that ends in the first half of its time, as most do, then sends its headers as it would without us.
+		terms.EarlyStop = layer.EarlyStop{Lead: min(terms.Reserve, timeout/2), Send: s.SendEarlyStop}
 	}
 	if s.Scope != nil {
 		if key, _ := keys.One(e.Header(wire.Key)); key != "" {

@@ -8,6 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc/codes"
+
+	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/keys"
 	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/loops"
@@ -80,6 +83,8 @@ type Call struct {
 	maybeSent bool
 	// unrepeatable is set once it is known that making the call again would repeat a write, whatever its key.
 	unrepeatable bool
+	// inDoubt says that the call has been given to the run's CountDoubt.
+	inDoubt bool
 
 	// lastRoute is that of the latest attempt, or nil.
 	lastRoute *replica.Route
@@ -127,11 +132,17 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 	}
 	// The run around the call may end while the call is in flight, so the write is counted before it is sent.
 	c.countWrite(c.hazard())
+	if c.inDoubt = c.run != nil && c.serverMayWriteUnrepeatably(); c.inDoubt {
+		c.run.CountDoubt(1)
+	}
 	return nil
 }
 
 // End tells the handler or the Do around the call whether it left a write behind.
 func (c *Call) End() {
+	if c.inDoubt {
+		defer c.run.CountDoubt(-1) // By then any write that the server reported has been counted.
+	}
 	if c.maybeSent {
 		c.countWrite(c.hazard())
 		c.run.SettleWrite(c.counted)
@@ -262,7 +273,7 @@ func (p Plan) AppendHeaders(pairs []string) []string {
 // learnFromAnswer reads what a server says about keys and reruns.
 func (c *Call) learnFromAnswer(route *replica.Route, r *Result) {
 	ack, rerun, succeeded := r.Trailer[wire.Ack], r.Trailer[wire.Rerun], r.Err == nil
-	rerunRepeats := slices.Contains(rerun, wire.RerunNever)
+	rerunRepeats := slices.Contains(rerun, wire.RerunNever) || len(r.Header[wire.EarlyStop]) > 0
 	c.maybeSent = true
 	c.unrepeatable = c.unrepeatable || rerunRepeats
 	switch {
@@ -297,9 +308,22 @@ func (c *Call) collectable() bool {
 
 func (c *Call) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
 
-// mayHaveMissedStop reports whether a failed attempt got no answer, from a method whose answers have lately said
-// that sending the request again repeats a write. The answer that was lost would probably have said so too.
+// mayHaveMissedStop reports whether a failed attempt got no answer, where that answer may well have said that sending
+// the request again repeats a write. It may have if the method's answers have lately said so. And a handler that sends
+// its headers by itself leaves its server no way to send an early stop.
 func (c *Call) mayHaveMissedStop(r *Result) bool {
-	return !r.NeverSent && len(r.Trailer) == 0 &&
-		c.budget.Safety == policy.Keyed && c.client.keySupport(c.method).distrustLeft.Load() > 0
+	if r.NeverSent || len(r.Trailer) > 0 || c.budget.Safety != policy.Keyed {
+		return false
+	}
+	couldNotWarn := len(r.Header) > 0 && len(r.Header[wire.EarlyStop]) == 0 && fault.Status(r.Err).Code() == codes.DeadlineExceeded
+	return c.client.keySupport(c.method).distrustLeft.Load() > 0 || couldNotWarn && c.serverMayWriteUnrepeatably()
+}
+
+// serverMayWriteUnrepeatably is true of a Keyed unary method until its answers have shown otherwise.
+func (c *Call) serverMayWriteUnrepeatably() bool {
+	if !c.keyedUnary() {
+		return false
+	}
+	s := c.client.keySupport(c.method)
+	return s.distrustLeft.Load() > 0 || !s.acknowledged.Load() && !s.succeeded.Load()
 }

@@ -26,6 +26,8 @@ type Server struct {
 	Scope func(context.Context) (string, error)
 	// Stall, if not nil, has retries refused while the server is stalled.
 	Stall *stall.Detector
+	// SendEarlyStop is [layer.EarlyStop.Send], or nil for a transport that cannot.
+	SendEarlyStop func(request context.Context) context.Context
 	// Logger is nil for slog.Default.
 	Logger    *slog.Logger
 	Observers []policy.Observer

@@ -32,6 +32,8 @@ type Terms struct {
 	InAttempt bool
 	// Reserve is how long before the context's deadline retries must end.
 	Reserve time.Duration
+	// EarlyStop is set only if the context has a deadline.
+	EarlyStop EarlyStop
 	// AnswerBy, if not zero, is when retries must end while the run has not responded. It is for an HTTP caller's
 	// timeout, which cannot be the context's deadline since it does not cover the response's body.
 	AnswerBy time.Time
@@ -66,6 +68,7 @@ type Run struct {
 	Stall stall.Request
 	// calls is used only there too.
 	calls loops.Memory
+	early earlyStopState
 
 	mu sync.Mutex
 	// pushback is what the failed calls made inside have said, and hintEnd is when the last of their hints runs out.
@@ -92,6 +95,9 @@ func From(ctx context.Context) *Run {
 func (r *Run) Value(key any) any {
 	if key == (runKey{}) {
 		return r
+	}
+	if ctx := r.early.sent.Load(); ctx != nil {
+		return (*ctx).Value(key)
 	}
 	return r.Context.Value(key)
 }
@@ -130,9 +136,8 @@ func (r *Run) RetryIsHidden() bool { return r != nil && r.terms.Hidden }
 
 // RetryBy returns when the retries of a call with the given deadline must end, so that the server around
 // it still has time to answer. ok is false if no server keeps a reserve, or if the call was detached from
-// the request's deadline. bindsFirst says that the first attempt must end by then as well: after a write that
-// cannot be repeated, the caller must hear "do not retry" before it times out and retries.
-func (r *Run) RetryBy(deadline time.Time) (by time.Time, bindsFirst, ok bool) {
+// the request's deadline.
+func (r *Run) RetryBy(deadline time.Time) (by time.Time, ok bool) {
 	for ; r != nil; r = r.parent {
 		switch own, _ := r.Deadline(); {
 		case own.After(deadline) && r.terms.Reserve == 0:
@@ -140,10 +145,10 @@ func (r *Run) RetryBy(deadline time.Time) (by time.Time, bindsFirst, ok bool) {
 			// a context that was cut off from theirs.
 			deadline = own
 		case !deadline.After(own) && r.terms.Reserve > 0 && !r.ended.Load():
-			return own.Add(-r.terms.Reserve), r.Unrepeatable(), true
+			return own.Add(-r.terms.Reserve), true
 		}
 	}
-	return time.Time{}, false, false
+	return time.Time{}, false
 }
 
 // AnswerBy returns the Terms.AnswerBy that is in force, if any.
@@ -280,7 +285,9 @@ func (r *Run) CountWrite(hazard Hazard, n int32) {
 	for ; r != nil && hazard != RerunSafe; r = r.parent {
 		// For RepeatsOutsideDo, count only in the runs outside that Do. They are the ones with no Deriver.
 		if hazard == RepeatsAlways || r.deriving() == nil {
-			r.writes.Add(n)
+			if r.writes.Add(n); n > 0 {
+				r.scheduleEarlyStop()
+			}
 		}
 	}
 }

@@ -32,6 +32,10 @@ const (
 	Replayed   = "idempotent-replayed"
 	// Rerun says what sending the request again would do, where no store keeps its result.
 	Rerun = "idempotency-rerun"
+	// EarlyStop, in the headers and beside a stop, says that the stop holds if no answer follows.
+	EarlyStop = "retry-early-stop"
+	// LateHeader, before a name in the trailers, marks a header that the handler set after an EarlyStop had gone out.
+	LateHeader = "retry-late-header-"
 	// RetriesFailing says that the server's fleet allowance is empty.
 	RetriesFailing = "retry-failing"
 	// Stalled, beside a stop, says that the server is stalled and did not run the retry.
