@@ -48,20 +48,11 @@ func (s *Set) rulePath(verb, urlPath string) string {
 	if descriptor.Method(urlPath) != nil {
 		return urlPath
 	}
-	longest := "/*"
-	for _, pattern := range s.patterns {
-		ruleVerb, rulePath := match.SplitHTTP(pattern)
-		if ruleVerb != "" && ruleVerb != verb && ruleVerb != match.AnyVerb || !match.Covers(rulePath, urlPath) {
-			continue
-		}
-		if !strings.HasSuffix(rulePath, "*") && rulePath != "" {
-			return rulePath
-		}
-		if len(rulePath) > len(longest) {
-			longest = rulePath
-		}
+	// Every path begins with a slash by now, so a rule for "*" says no more of it than one for "/*".
+	if found := s.index.Find(verb, urlPath); found != "" && found != "*" {
+		return found
 	}
-	return longest
+	return "/*"
 }
 
 func (s *Set) resolveRoute(name string) route {

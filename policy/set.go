@@ -30,8 +30,8 @@ type Set struct {
 	budgets []Budget
 	paths   []CallPath
 	rules   map[string]rule
-	// patterns are the keys of rules.
-	patterns []string
+	// index holds the keys of rules, for HTTP requests.
+	index match.Index
 	// longest is the length of the longest Method.
 	longest int
 	// shared holds the fields that belong to the dependency as a whole.
@@ -81,7 +81,7 @@ func (s *Set) add(b *Budget) error {
 	r := s.rules[b.Method]
 	if r.byPath == nil {
 		r.byPath = make(map[CallPath]*Budget)
-		s.patterns = append(s.patterns, b.Method)
+		s.index.Add(b.Method)
 	}
 	if r.byPath[b.CallPath] != nil {
 		return errors.New("an earlier budget has the same CallPath and Method")
