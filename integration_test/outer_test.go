@@ -138,12 +138,12 @@ func TestAnOuterRetryIsRefused(t *testing.T) {
 			assert.Len(t, f.Arrivals(rig.Charge), 2)
 		})
 	}
-	bubble(t, "for as long as its loop lasts, if it would repeat a write", func(t *testing.T) {
+	bubble(t, "for two minutes, if it would repeat a write and its loop retries even Unknown", func(t *testing.T) {
 		unsafe, keyed := underAnSDK().start(t, web(safety(policy.Unsafe))), underAnSDK().start(t, web())
 		unsafe.Always(rig.Charge, unavailable)
 		keyed.service.OnCharge = onCharge(withTrailer(errDown, "idempotency-rerun", "never"))
 		for _, f := range []*fixture{unsafe, keyed} {
-			require.Error(t, sdkCharge(t.Context(), f, 8000))
+			require.Error(t, sdkCharge(t.Context(), f, int(2*time.Minute/(25*ms))))
 			assert.Len(t, f.Arrivals(rig.Charge), 1)
 		}
 	})

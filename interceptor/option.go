@@ -61,9 +61,14 @@ func WithCorrelationID(id func(context.Context) string) Option {
 //
 // The retry has the same key and one attempt, which the allowance pays for, and it waits for what is left of a
 // server's hint. If Safety, the server or the policy forbids a retry, it is not sent, and fails with the earlier
-// status. After ten such refusals the code is Unknown, to end a loop that has no limit. A server's stop signal
-// lapses after two minutes, unless a retry would repeat a write. After Unauthenticated the server is taken to have
-// done nothing, so the retry keeps its key and is free whatever its Safety.
+// status. After ten such refusals the code is Unknown, to end a loop that has no limit. After Unauthenticated the
+// server is taken to have done nothing, so the retry keeps its key and is free whatever its Safety.
+//
+// Refusals end, so that a heartbeat which reuses its object recovers from a failure. If a retry would repeat a
+// write, the object counts as new again once a call has been given Unknown and two minutes have passed since the
+// failure. So a loop that retries even Unknown for longer than that does repeat the write. Any other refusal, say for
+// a stop signal or an empty allowance, ends two minutes after the failure, or with the server's hint if that is
+// later. The next call is then sent as a first attempt, with the same key.
 //
 // Do not use a request object again for a new operation. If the last one failed, the new one is taken for its
 // retry, and a server that deduplicates does not run it. A success, or a final answer such as NotFound, ends the

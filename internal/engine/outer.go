@@ -32,6 +32,13 @@ type operation struct {
 	failedAt, hintEnd time.Time
 	// refused counts the calls since then that were told to stop without being sent.
 	refused int
+	// mayRepeat says that the last call which was not sent was held back for a reason other than Safety, such as
+	// a stop signal or an empty allowance. So sending it would repeat no write.
+	mayRepeat bool
+	// shared says that several loops are sending the object at once.
+	shared bool
+	// ends is when the operation is forgotten, unless another call puts that off.
+	ends time.Time
 
 	// These are the Call's fields of the same names.
 	key          string
@@ -78,10 +85,25 @@ func joinOperation[T Target](c *Call, target T, around *layer.Run, req *Request,
 	if op.maybeSent {
 		c.key, c.keyHazard = op.key, op.keyHazard
 	}
-	// A call that comes back with a new credential is no retry: the server did nothing, and is not failing.
-	if status.Code(op.failure.Err) != codes.Unauthenticated || op.failure.Unrepeatable {
+	if !op.startsAfresh(now) {
 		req.After = op.after(now)
 	}
+}
+
+// startsAfresh reports whether the next call is sent as a first attempt, which needs nobody's leave. It still
+// has the operation's key.
+func (op *operation) startsAfresh(now time.Time) bool {
+	// A call that comes back with a new credential is no retry: the server did nothing, and is not failing.
+	if status.Code(op.failure.Err) == codes.Unauthenticated && !op.failure.Unrepeatable {
+		return true
+	}
+	// The object may be a heartbeat's, which one failure must not hold back for ever.
+	return !op.guardsWrite() && now.Sub(op.failedAt) > operationLife && !now.Before(op.hintEnd)
+}
+
+// guardsWrite reports whether sending the request again could repeat a write, even with the same key.
+func (op *operation) guardsWrite() bool {
+	return !op.mayRepeat || op.unrepeatable || op.failure.Unrepeatable
 }
 
 func placeOf[T Target](c *Call, target T) place {
@@ -92,10 +114,6 @@ func placeOf[T Target](c *Call, target T) place {
 func (op *operation) after(now time.Time) *policy.Failure {
 	f := op.failure
 	f.Pushback.Hint = max(op.hintEnd.Sub(now), 0)
-	// The object may be a poller's, which must not be refused for ever unless that keeps a write from repeating.
-	if now.Sub(op.failedAt) > operationLife && !op.unrepeatable {
-		f.Pushback.Stop, f.Dropped = false, false
-	}
 	if op.refused >= maxRefusals {
 		f.Err = finalError{f.Err}
 	}
@@ -131,22 +149,46 @@ func rememberOperation[T Target](c *Call, target T, err error, gaveUp *policy.Er
 	switch {
 	case c.sent > 0, c.operation == nil:
 		op.takeOver(c, err, gaveUp, now)
-	case gaveUp != nil && gaveUp.Decision == policy.Stop:
-		op.refused++
+	case gaveUp != nil:
+		op.mayRepeat = gaveUp.Reason != policy.ReasonUnsafe
+		if gaveUp.Decision == policy.Stop {
+			op.refused++
+		}
 	}
 	c.client.Outer.keep(placeOf(c, target), now, func(stored *operation) *operation {
+		next := op
 		if stored != nil && c.budget.Safety != policy.Idempotent {
-			op.meet(stored)
+			next.meet(stored)
 		}
-		return &op
+		next.setEnd(now)
+		return &next
 	})
+}
+
+// setEnd decides how long to remember the operation after a call that has failed or been refused.
+//
+// Each call renews it, so that a loop with a long back-off cannot outlast it and repeat a write. But a loop ends
+// when it gets a finalError. Whatever sends the object after that is taken for a heartbeat, whose calls are new
+// operations, and which would be refused for ever if they renewed this one. For example, a heartbeat that fails
+// at 0 s and beats every 10 s gets its first finalError at 110 s, and is sent again at 130 s.
+func (op *operation) setEnd(now time.Time) {
+	switch {
+	case op.refused <= maxRefusals, !op.guardsWrite():
+		// An operation that guards no write need not end, since startsAfresh lets its calls through.
+		op.ends = now.Add(operationLife)
+	case !op.shared:
+		op.ends = op.failedAt.Add(operationLife)
+	case op.refused == maxRefusals+1:
+		// Only one of the loops has had its finalError. The others need time to come back for theirs.
+		op.ends = now.Add(operationLife)
+	}
 }
 
 // meet takes in the operation that is stored for the same object. If that is another one, two loops are sending
 // one object at once. Nobody can tell whose retry comes next, and so which key it needs, so neither gets one.
 func (op *operation) meet(stored *operation) {
 	if stored.origin != op.origin && stored.equal(op.origin) && (stored.maybeSent || op.maybeSent) {
-		op.maybeSent, op.failure.Unrepeatable = true, true
+		op.maybeSent, op.failure.Unrepeatable, op.shared = true, true, true
 		op.origin = new(*op.origin) // Neither loop's success may end it now.
 	}
 }
@@ -163,7 +205,7 @@ func (op *operation) takeOver(c *Call, err error, gaveUp *policy.Error, now time
 		f.Pushback.Stop = f.Pushback.Stop || gaveUp.Reason == policy.ReasonServerStop
 	}
 	op.failure, op.failedAt, op.refused, op.key, op.keyHazard = f, now, 0, c.key, c.keyHazard
-	op.maybeSent, op.unrepeatable, op.exposure = c.maybeSent, c.unrepeatable, c.exposure
+	op.maybeSent, op.unrepeatable, op.exposure, op.mayRepeat = c.maybeSent, c.unrepeatable, c.exposure, false
 	if c.lastRoute != nil {
 		op.tried = c.lastRoute.TriedSoFar()
 	}

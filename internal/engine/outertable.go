@@ -47,7 +47,6 @@ type operationEntry struct {
 	// These are nil once the address in the ID may be another object's.
 	request weak.Pointer[byte]
 	run     weak.Pointer[layer.Run]
-	ends    time.Time
 }
 
 func (e operationEntry) over(id operationID, now time.Time) bool {
@@ -92,7 +91,7 @@ func (o *Operations) keep(p place, now time.Time, replace func(*operation) *oper
 	if o.entries == nil {
 		o.entries = make(map[operationID]operationEntry)
 	}
-	o.entries[id] = operationEntry{replace(o.stored(id, now)), request, run, now.Add(operationLife)}
+	o.entries[id] = operationEntry{replace(o.stored(id, now)), request, run}
 	o.size.Store(int64(len(o.entries)))
 }
 
