@@ -1,7 +1,7 @@
 package engine
 
 import (
-	"maps"
+	"math"
 	"reflect"
 	"sync"
 	"sync/atomic"
@@ -18,14 +18,20 @@ const operationLife = 2 * time.Minute
 // entry goes when its request does. So it grows only with the requests that the program itself holds on to.
 // It is safe for concurrent use, and the zero value is empty.
 type Operations struct {
-	// size lets a call pass without the lock while nothing has failed.
+	// entries maps an operationID to an *operationEntry. Every unary call looks here, and a sync.Map lets it do
+	// so without a lock.
+	entries sync.Map
+	// size lets a call skip even that while nothing has failed. An entry is counted before it is stored, so
+	// that size is never zero while there is one.
 	size atomic.Int64
+	// nextSweep is nil until the first sweep.
+	nextSweep atomic.Pointer[sweepDue]
+}
 
-	mu      sync.Mutex
-	entries map[operationID]operationEntry
-	// A sweep is due when the entries have doubled, or operationLife after the last one.
-	sizeAfterSweep int
-	swept          time.Time
+// A sweep is due once the table has passed this size, or at this time.
+type sweepDue struct {
+	size int64
+	at   time.Time
 }
 
 // A place is a request object and where it is sent. It includes the Run so that handlers which share an
@@ -42,6 +48,7 @@ type operationID struct {
 	method, address string
 }
 
+// An operationEntry does not change once it is stored.
 type operationEntry struct {
 	*operation
 	// These are nil once the address in the ID may be another object's.
@@ -49,7 +56,7 @@ type operationEntry struct {
 	run     weak.Pointer[layer.Run]
 }
 
-func (e operationEntry) over(id operationID, now time.Time) bool {
+func (e *operationEntry) over(id operationID, now time.Time) bool {
 	return now.After(e.ends) || e.request.Value() == nil || id.run != 0 && e.run.Value() == nil
 }
 
@@ -61,59 +68,95 @@ func (p place) id() (operationID, bool) {
 	return operationID{p.request.Pointer(), reflect.ValueOf(p.run).Pointer(), p.method, p.address}, true
 }
 
+// find returns the operation at p, or nil.
 func (o *Operations) find(p place, now time.Time) *operation {
 	if o.size.Load() == 0 {
 		return nil
 	}
-	id, _ := p.id()
-	o.mu.Lock()
-	defer o.mu.Unlock()
 	o.sweepIfDue(now)
-	return o.stored(id, now)
+	id, _ := p.id()
+	return o.load(id).live(id, now)
 }
 
-func (o *Operations) stored(id operationID, now time.Time) *operation {
-	if e, ok := o.entries[id]; ok && !e.over(id, now) {
-		return e.operation
+// load returns the entry for id, even one that is over, or nil.
+func (o *Operations) load(id operationID) *operationEntry {
+	value, _ := o.entries.Load(id)
+	e, _ := value.(*operationEntry)
+	return e
+}
+
+// live returns the entry's operation, or nil if e is nil or over.
+func (e *operationEntry) live(id operationID, now time.Time) *operation {
+	if e == nil || e.over(id, now) {
+		return nil
 	}
-	return nil
+	return e.operation
 }
 
-// keep stores what replace makes of the operation that is at p, which may be nil.
+// keep stores what replace makes of the operation that is at p, which may be nil. If another call changes
+// that operation meanwhile, replace is called again with the new one.
 func (o *Operations) keep(p place, now time.Time, replace func(*operation) *operation) {
 	id, ok := p.id()
 	if !ok {
 		return
 	}
 	request, run := weak.Make((*byte)(p.request.UnsafePointer())), weak.Make(p.run)
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.entries == nil {
-		o.entries = make(map[operationID]operationEntry)
+	for {
+		old := o.load(id)
+		if o.swap(id, old, &operationEntry{replace(old.live(id, now)), request, run}) {
+			break
+		}
 	}
-	o.entries[id] = operationEntry{replace(o.stored(id, now)), request, run}
-	o.size.Store(int64(len(o.entries)))
+	o.sweepIfDue(now)
+}
+
+// swap stores e if old, which may be nil, is still the entry for id. It reports whether it did.
+func (o *Operations) swap(id operationID, old, e *operationEntry) bool {
+	if old != nil {
+		return o.entries.CompareAndSwap(id, old, e)
+	}
+	o.size.Add(1)
+	_, taken := o.entries.LoadOrStore(id, e)
+	if taken {
+		o.size.Add(-1)
+	}
+	return !taken
+}
+
+// remove drops e if it is still the entry for id. It reports whether it did.
+func (o *Operations) remove(id operationID, e *operationEntry) bool {
+	removed := o.entries.CompareAndDelete(id, e)
+	if removed {
+		o.size.Add(-1)
+	}
+	return removed
 }
 
 // forget drops the operation at p, if that is the one which began with from.
 func (o *Operations) forget(p place, from *origin) {
 	id, _ := p.id()
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if e, ok := o.entries[id]; ok && e.origin == from {
-		delete(o.entries, id)
+	for {
+		if e := o.load(id); e == nil || e.origin != from || o.remove(id, e) {
+			return
+		}
 	}
-	o.size.Store(int64(len(o.entries)))
 }
 
+// sweepIfDue drops the entries that are over, once the table has doubled or operationLife has passed since the
+// last sweep. The call that moves nextSweep does the work, and no other waits for it.
 func (o *Operations) sweepIfDue(now time.Time) {
-	if len(o.entries) <= 2*o.sizeAfterSweep && now.Sub(o.swept) < operationLife {
+	due, size := o.nextSweep.Load(), o.size.Load()
+	if due != nil && size <= due.size && now.Before(due.at) {
 		return
 	}
-	maps.DeleteFunc(o.entries, func(id operationID, e operationEntry) bool { return e.over(id, now) })
-	if len(o.entries) == 0 {
-		o.entries = nil // A map never gives back its room.
+	at := now.Add(operationLife)
+	if !o.nextSweep.CompareAndSwap(due, &sweepDue{math.MaxInt64, at}) {
+		return
 	}
-	o.sizeAfterSweep, o.swept = len(o.entries), now
-	o.size.Store(int64(len(o.entries)))
+	for key, value := range o.entries.Range {
+		if id, e := key.(operationID), value.(*operationEntry); e.over(id, now) {
+			o.remove(id, e)
+		}
+	}
+	o.nextSweep.Store(&sweepDue{2 * o.size.Load(), at})
 }
