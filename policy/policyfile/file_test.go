@@ -48,7 +48,7 @@ func TestFormat1IsPinned(t *testing.T) {
 // This fails when Budget gains a field that the file cannot set.
 func TestEverySettingOfABudgetIsInTheFormat(t *testing.T) {
 	all := budgets(t, parse(t, fixture(t)))
-	waits := budgets(t, parse(t, "{version: 1, budgets: [{dependency: a, callPath: web request, maxPauseMs: 300, idleTimeoutMs: 30000, retriesOff: true, retryStatuses: [504, 502-503, 503]}]}"))
+	waits := budgets(t, parse(t, "{version: 1, budgets: [{dependency: a, callPath: web request, maxPauseMs: 300, idleTimeoutMs: 30000, retriesOff: true, shrinkDelays: true, retryStatuses: [504, 502-503, 503]}]}"))
 	assert.Equal(t, []int{502, 503, 504}, waits[0].RetryStatuses)
 	assert.Equal(t, []time.Duration{300 * ms, 30 * time.Second}, []time.Duration{waits[0].MaxPause, waits[0].IdleTimeout})
 	all = append(all, waits...)

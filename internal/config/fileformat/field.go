@@ -51,6 +51,8 @@ var (
 		func(b *budget) *time.Duration { return &b.MaxDelay })
 	factor = define("factor", "Factor", ofRule, positive(document.Value.Float),
 		func(b *budget) *float64 { return &b.Factor })
+	shrinkDelays = define("shrinkDelays", "ShrinkDelays", ofRule, plain(document.Value.Bool),
+		func(b *budget) *bool { return &b.ShrinkDelays })
 	maxPause = define("maxPauseMs", "MaxPause", ofRule, milliseconds,
 		func(b *budget) *time.Duration { return &b.MaxPause })
 	hedgeAfter = define("hedgeAfterMs", "HedgeAfter", ofRule, milliseconds,
@@ -78,7 +80,7 @@ var (
 	budgetFields = []*field{
 		criticality, total, timeout, maxAttempts,
 		define("retriesOff", "RetriesOff", ofDependency, plain(document.Value.Bool), func(b *budget) *bool { return &b.RetriesOff }),
-		baseDelay, maxDelay, factor, maxPause,
+		baseDelay, maxDelay, factor, shrinkDelays, maxPause,
 		retryOn, exhaustedNeedsHint, retryStatuses,
 		hedgeAfter, safety, defaultSafety, longLived, idleTimeout, replayBytes, clientReplayBytes,
 	}
@@ -97,7 +99,7 @@ var (
 
 	allFields    = slices.Concat(budgetFields, allowanceFields)
 	limitFields  = []*field{maxAttempts, total, timeout}
-	timingFields = []*field{maxAttempts, timeout, total, baseDelay, maxDelay, factor, hedgeAfter}
+	timingFields = []*field{maxAttempts, timeout, total, baseDelay, maxDelay, factor, shrinkDelays, hedgeAfter}
 	// grpcFields mean nothing for an HTTP request.
 	grpcFields = []*field{retryOn, exhaustedNeedsHint, longLived, idleTimeout, replayBytes, clientReplayBytes}
 )

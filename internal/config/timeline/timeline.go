@@ -45,7 +45,7 @@ func Worst(b policy.Budget) Timeline {
 		case t.Hedged:
 			a.Start = clock.Add(a.Start, b.HedgeAfter)
 		default:
-			a.Wait = clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}.Delay(n, 1).Round(time.Millisecond)
+			a.Wait = longestWait(b, n)
 			a.Start = clock.Add(t.Needed, a.Wait)
 		}
 		t.Needed = clock.Add(a.Start, b.AttemptTimeout)
@@ -56,4 +56,22 @@ func Worst(b policy.Budget) Timeline {
 	}
 	t.End = min(t.Needed, b.Total)
 	return t
+}
+
+// shrunkDelaysPerCall is the same as in package policy: under ShrinkDelays, this many of the longest wait would
+// fill the total.
+const shrunkDelaysPerCall = 5
+
+// longestWait returns the longest back-off before retry n, for a caller who has no deadline of its own.
+func longestWait(b policy.Budget, n int) time.Duration {
+	series := clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}
+	if b.ShrinkDelays {
+		series.Max = min(series.Max, b.Total/shrunkDelaysPerCall)
+	}
+	// The wait is rounded for the reader, but to whole milliseconds only if the delays themselves are whole.
+	unit := time.Millisecond
+	if series.Base%unit != 0 || series.Max%unit != 0 {
+		unit = time.Microsecond
+	}
+	return series.Delay(n, 1).Round(unit)
 }

@@ -52,6 +52,7 @@ func TestStateMachineIsNeverSlowerThanTheWorstCase(t *testing.T) {
 		}
 		b.Total, b.MaxDelay = b.AttemptTimeout+ms+upTo(600), b.BaseDelay+upTo(100)
 		b.HedgeAfter = upTo(int(b.AttemptTimeout/(10*ms))) * time.Duration(r.IntN(2))
+		b.ShrinkDelays = r.IntN(2) == 0
 		worst := timeline.Worst(b)
 		starts, end := hang(t, b)
 
@@ -75,6 +76,23 @@ func TestStateMachineComesCloseToTheWorstCase(t *testing.T) {
 		slowest = max(slowest, end)
 	}
 	assert.InDelta(t, timeline.Worst(b).End, slowest, float64(20*ms))
+}
+
+// The state machine's share for a shrunk wait is not exported, so this holds the timeline's copy to it.
+func TestStateMachineComesCloseToTheWorstCaseOfShrunkDelays(t *testing.T) {
+	b := policy.Budget{MaxAttempts: 2, Total: time.Second, AttemptTimeout: 100 * ms, BaseDelay: time.Minute, MaxDelay: time.Minute, ShrinkDelays: true}
+	var slowest time.Duration
+	for range 1000 {
+		_, end := hang(t, b)
+		slowest = max(slowest, end)
+	}
+	assert.InDelta(t, timeline.Worst(b).End, slowest, float64(5*ms))
+}
+
+func TestAWaitOfLessThanAMillisecondIsNotRoundedAway(t *testing.T) {
+	const delay = 200 * time.Microsecond
+	worst := timeline.Worst(policy.Budget{MaxAttempts: 2, Total: 10 * ms, AttemptTimeout: ms, BaseDelay: delay, MaxDelay: delay})
+	assert.Equal(t, 260*time.Microsecond, worst.Attempts[1].Wait)
 }
 
 func TestPresetsFit(t *testing.T) {
