@@ -14,3 +14,8 @@ budgets:
 
   - dependency: shop
     callPath: scheduled job step
+
+  # The timeout and the delays follow from the total.
+  - dependency: search
+    preset: within
+    totalBudgetMs: 2000

@@ -18,10 +18,12 @@ func doc(t *testing.T, name string) string {
 
 func TestDocsShowWhatTheToolDoes(t *testing.T) {
 	reference := doc(t, "policy-file.md")
-	example := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(reference)
-	require.NotNil(t, example)
-	got := tool(example[1], "check", "--strict", "-")
-	assert.Equal(t, exitOK, got.code, got.stdout)
+	examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(reference, -1)
+	require.NotEmpty(t, examples)
+	for _, example := range examples {
+		got := tool(example[1], "check", "--strict", "-")
+		assert.Equal(t, exitOK, got.code, got.stdout)
+	}
 
 	explained := tool("", "explain", sample, "ledger", "/bank.v1.Ledger/Charge", "--call-path", "web request")
 	require.Equal(t, exitOK, explained.code)

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"text/tabwriter"
-	"time"
 
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
 	"github.com/retrybudget/retrybudget/internal/engine/match"
@@ -66,8 +65,8 @@ func printSettings(w io.Writer, settings []fileformat.Setting) {
 }
 
 func (x explanation) drawWorstCase(w io.Writer) {
-	total, worst := x.budget.Total.Milliseconds(), x.WorstCase
-	column := func(ms int64) int { return int(ms * barWidth / total) }
+	total, worst := fileformat.InMilliseconds(x.budget.Total), x.WorstCase
+	column := func(ms fileformat.Milliseconds) int { return int(ms * barWidth / total) }
 
 	if worst.Hedged {
 		printf(w, "  Worst case: every attempt (#) hangs, and is hedged after %v.\n", x.budget.HedgeAfter)
@@ -82,15 +81,13 @@ func (x explanation) drawWorstCase(w io.Writer) {
 		if a.Cut {
 			cut = ", cut short"
 		}
-		printf(w, "  attempt %d |%-*s| %v to %v%s\n", i+1, barWidth, bar, duration(a.StartMs), duration(a.EndMs), cut)
+		printf(w, "  attempt %d |%-*s| %v to %v%s\n", i+1, barWidth, bar, a.StartMs.Duration(), a.EndMs.Duration(), cut)
 	}
 	for i := range worst.Unsent {
 		printf(w, "  attempt %d |%*s| no time left\n", len(worst.Attempts)+i+1, barWidth, "")
 	}
-	printf(w, "  The call has failed by %v.\n", duration(worst.EndMs))
+	printf(w, "  The call has failed by %v.\n", worst.EndMs.Duration())
 }
-
-func duration(ms int64) time.Duration { return time.Duration(ms) * time.Millisecond }
 
 // remarks says where a call departs from the drawing.
 func (x explanation) remarks(r explainResult) []string {
@@ -111,6 +108,12 @@ func (x explanation) remarks(r explainResult) []string {
 	add(undeclared && strings.HasPrefix(r.Method, match.AnyVerb), "Safety is idempotent instead for GET, HEAD, OPTIONS, PUT and DELETE.")
 	add(undeclared && byDefault && isHTTP && b.Safety == policy.Unsafe, "Safety is keyed instead if the caller sets Idempotency-Key.")
 	add(undeclared && !r.protoKnown && !isHTTP, "Safety is idempotent instead if the method has an idempotency_level; see --descriptors.")
+	presetTimeout := slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool {
+		return s.Name == "timeoutMs" && s.Source == fileformat.FromPreset
+	})
+	add(presetTimeout && len(x.WorstCase.Attempts) == 1 && x.WorstCase.Unsent > 0,
+		"Only an attempt that fails early leaves time for a retry. To retry one that hangs, set timeoutMs.")
+	add(b.ShrinkDelays && retries, "The waits are shorter for a caller whose deadline is near.")
 	add(retries && b.Safety == policy.Keyed, "Keyed: a retry repeats a write unless the server deduplicates.")
 	add(retries && b.Safety == policy.Confirmed, "Confirmed: a sent attempt is retried only once the server has said that it deduplicates.")
 	add(retries && b.Safety == policy.Unsafe, "Unsafe: only an attempt that never left the client is retried.")

@@ -55,15 +55,15 @@ type worstCase struct {
 	Hedged   bool      `json:"hedged"`
 	Attempts []attempt `json:"attempts"`
 	// Unsent counts the attempts that the total has no time for.
-	Unsent int   `json:"unsent"`
-	EndMs  int64 `json:"endMs"`
+	Unsent int                     `json:"unsent"`
+	EndMs  fileformat.Milliseconds `json:"endMs"`
 }
 
 type attempt struct {
-	WaitMs  int64 `json:"waitMs"`
-	StartMs int64 `json:"startMs"`
-	EndMs   int64 `json:"endMs"`
-	Cut     bool  `json:"cut"`
+	WaitMs  fileformat.Milliseconds `json:"waitMs"`
+	StartMs fileformat.Milliseconds `json:"startMs"`
+	EndMs   fileformat.Milliseconds `json:"endMs"`
+	Cut     bool                    `json:"cut"`
 }
 
 func (r *explainResult) explain(in *input, operands []string, callPath string, methods *catalog) {
@@ -112,10 +112,10 @@ func (r *explainResult) explain(in *input, operands []string, callPath string, m
 }
 
 func worstCaseOf(b policy.Budget) worstCase {
-	t := timeline.Worst(b)
-	w := worstCase{Hedged: t.Hedged, Unsent: t.Allowed - len(t.Attempts), EndMs: t.End.Milliseconds()}
+	t, ms := timeline.Worst(b), fileformat.InMilliseconds
+	w := worstCase{Hedged: t.Hedged, Unsent: t.Allowed - len(t.Attempts), EndMs: ms(t.End)}
 	for _, a := range t.Attempts {
-		w.Attempts = append(w.Attempts, attempt{a.Wait.Milliseconds(), a.Start.Milliseconds(), a.End.Milliseconds(), a.Cut})
+		w.Attempts = append(w.Attempts, attempt{ms(a.Wait), ms(a.Start), ms(a.End), a.Cut})
 	}
 	return w
 }

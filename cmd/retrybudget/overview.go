@@ -109,7 +109,7 @@ func (o overview) print(stdout, stderr io.Writer) {
 			pause = b.MaxPause.String()
 		}
 		printf(table, "  %s\t%s\t%s\t%v\t%v\t%s\t%s\t%v\n",
-			cmp.Or(row.Rule, "with no rule"), b.Safety, attempts, b.AttemptTimeout, b.Total, hedge, pause, duration(row.WorstCase.EndMs))
+			cmp.Or(row.Rule, "with no rule"), b.Safety, attempts, b.AttemptTimeout, b.Total, hedge, pause, row.WorstCase.EndMs.Duration())
 	}
 	_ = table.Flush() // into a buffer
 	if len(o.Rows) > 0 {

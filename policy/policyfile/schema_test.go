@@ -71,7 +71,7 @@ func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 	validate := compileSchema(t)
 	values := []string{
 		"-1", "0", "1", "2", "8", "9", "0.5", "1.5", "3s", "true", "high", "medium", "low", "idempotent", "keyed", "confirmed", "unsafe",
-		"web request", "message handler", "scheduled job step", "command line", `""`, "[]", "[OK]", "[NOPE]", "{}", "{a: 1}",
+		"web request", "message handler", "scheduled job step", "command line", "within", `""`, "[]", "[OK]", "[NOPE]", "{}", "{a: 1}",
 		"[CANCELLED, UNKNOWN, INVALID_ARGUMENT, DEADLINE_EXCEEDED, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED, RESOURCE_EXHAUSTED, " +
 			"FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE, UNIMPLEMENTED, INTERNAL, UNAVAILABLE, DATA_LOSS, UNAUTHENTICATED]",
 		`{"*": {}, /*: {}, /a.*: {}, /a.B/*: {}, /a.B/C*: {}, /a.B/C: {}}`, "{/a.B: {}}", "{/a.*/C: {}}",
@@ -104,9 +104,17 @@ func TestSchemaAndLoaderAgreeOnWholeFiles(t *testing.T) {
 	imported, err := policyfile.ImportServiceConfig("f", []byte(serviceConfig), "")
 	require.NoError(t, err)
 	for text, valid := range map[string]bool{
-		fixture(t):                          true,
-		string(imported):                    true,
-		entry + "$schema: ./schema.json":    true,
+		fixture(t):                        true,
+		string(imported):                  true,
+		entry + "$schema: ./schema.json":  true,
+		within:                            true,
+		bare:                              false,
+		bare + "    preset: command line": true,
+		bare + "    preset: within":       false,
+		bare + "    callPath: within":     false,
+		bare + "    callPath: own\n    preset: within":         false,
+		bare + "    callPath: within\n    totalBudgetMs: 9":    true,
+		bare + "    callPath: within\n    preset: web request": true,
 		entry + "other: 1":                  false,
 		"version: 1":                        false,
 		"version: 1\nbudgets: []":           false,

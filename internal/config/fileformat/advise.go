@@ -44,7 +44,7 @@ func (f *File) Advise(methods []Method, report *document.Report) {
 // effectiveSafety returns the safety that a method gets.
 func (d *Dependency) effectiveSafety(m Method) policy.Safety {
 	declared, _ := d.safetyOf(m.Name)
-	byDefault := d.shared[""].budget(defaultSafety).DefaultSafety
+	byDefault, _ := d.defaultSafety()
 	if verb, _ := match.SplitHTTP(m.Name); verb != "" {
 		return match.HTTPSafety(verb, declared, m.Idempotent, byDefault, false)
 	}
@@ -54,13 +54,14 @@ func (d *Dependency) effectiveSafety(m Method) policy.Safety {
 // adviseOnSafety warns of the writes that would be retried although nobody has thought about them.
 func (d *Dependency) adviseOnSafety(methods []Method, report *document.Report) {
 	var unstated []string
+	stated, _ := d.defaultSafety()
 	sweeping := make(map[int][]string) // by the line that makes them idempotent
 	for _, m := range methods {
 		declared, pattern := d.safetyOf(m.Name)
 		retried := slices.ContainsFunc(d.Entries, func(e *Entry) bool { return place{d, e, e.governing(m.Name)}.budget().MaxAttempts > 1 })
 		switch byDefault := d.shared[""][defaultSafety]; {
 		case m.Idempotent, !retried:
-		case declared == "" && byDefault.line == 0:
+		case declared == "" && stated == "":
 			unstated = append(unstated, m.Name)
 		case d.effectiveSafety(m) != policy.Idempotent:
 		case declared == "":

@@ -61,15 +61,22 @@ func (p *parser) reportInvalid(at place, err error) {
 	}
 	line := at.lineOf(involved)
 	if line == 0 {
-		// A rule can inherit a timeout that equals the total, and add the attempts that make it wrong.
-		if at.rule.Pattern == "" || at.entryIsValid() {
-			p.report.Errorf(at.rule.Line, "%s", message)
+		if at.rule.Pattern != "" && !at.entryIsValid() {
+			return
 		}
+		// A rule's total can move a derived value past one that the rule inherits.
+		if slices.ContainsFunc(involved, at.derives) {
+			line = at.rule.own[total].line
+		}
+	}
+	if line == 0 {
+		// A rule can inherit a timeout that equals the total, and add the attempts that make it wrong.
+		p.report.Errorf(at.rule.Line, "%s", message)
 		return
 	}
 	for _, f := range involved {
 		if from := at.setting(f).line; from == 0 {
-			message += fmt.Sprintf("; %s comes from the %s preset, so set it too", f.name, at.entry.preset.CallPath)
+			message += fmt.Sprintf("; %s comes from the %s preset, so set it too", f.name, at.entry.preset.name)
 		} else if from != line {
 			message += fmt.Sprintf("; %s is on line %d", f.name, from)
 		}
@@ -86,7 +93,7 @@ func (at place) entryIsValid() bool {
 func (at place) unreadable(fields []*field) bool {
 	return slices.ContainsFunc(fields, func(f *field) bool {
 		s := at.setting(f)
-		return s.line > 0 && s.apply == nil
+		return s.line > 0 && s.apply == nil || at.derives(f) && at.writtenTotal() == 0
 	})
 }
 
@@ -131,8 +138,8 @@ func (p *parser) checkHedge(at place, b policy.Budget) {
 			s, safetyLine)
 	case asked && match.IsHTTP(r.Pattern) && !strings.HasPrefix(r.Pattern, match.AnyVerb) && isWrite(d.effectiveSafety(Method{Name: r.Pattern})):
 		at.warn(p.report, idleHedge, r.own[hedgeAfter].line, "hedgeAfterMs does nothing for a write; add safety: idempotent, or remove it")
-	case !r.own.has(hedgeAfter) && !isWrite(s) && b.HedgeAfter == 0 && at.entry.own.budget(hedgeAfter).HedgeAfter > 0 && r.own.has(timeout):
-		at.warn(p.report, idleHedge, r.own[timeout].line, "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
+	case !r.own.has(hedgeAfter) && !isWrite(s) && b.HedgeAfter == 0 && at.entry.own.budget(hedgeAfter).HedgeAfter > 0 && at.lineBehind(timeout) > 0:
+		at.warn(p.report, idleHedge, at.lineBehind(timeout), "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
 			at.entry.own[hedgeAfter].line)
 	}
 }
@@ -143,19 +150,24 @@ func (p *parser) checkLimits(at place, b *policy.Budget) {
 		if limit.apply == nil || at.unreadable([]*field{f}) {
 			continue
 		}
-		switch value, most := magnitude(f, b), magnitude(f, p.limits.budget(f)); {
-		case value <= most:
+		switch value, most := f.value(b), f.value(p.limits.budget(f)); {
+		case magnitude(f, b) <= magnitude(f, p.limits.budget(f)):
+		case at.derives(f) && at.rule.own.has(total):
+			p.report.Errorf(at.rule.own[total].line, "%s is %v in the %s preset for this total, over the limit of %v on line %d; lower the total, or set %[1]s here",
+				f.name, value, at.entry.preset.name, most, limit.line)
 		case at.rule.own.has(f):
-			p.report.Errorf(at.rule.own[f].line, "%s is %d, over the limit of %d on line %d; lower it", f.name, value, most, limit.line)
+			p.report.Errorf(at.rule.own[f].line, "%s is %v, over the limit of %v on line %d; lower it", f.name, value, most, limit.line)
 		case at.rule.Pattern == "":
-			p.report.Errorf(at.rule.Line, "%s is %d in the %s preset, over the limit of %d on line %d; set it in this entry",
-				f.name, value, at.entry.preset.CallPath, most, limit.line)
+			p.report.Errorf(at.rule.Line, "%s is %v in the %s preset, over the limit of %v on line %d; set it in this entry",
+				f.name, value, at.entry.preset.name, most, limit.line)
 		}
 	}
 }
 
 // magnitude returns the value of one of limitFields.
-func magnitude(f *field, b *policy.Budget) int64 { return reflect.ValueOf(f.value(b)).Int() }
+func magnitude(f *field, b *policy.Budget) float64 {
+	return reflect.ValueOf(f.value(b)).Convert(reflect.TypeFor[float64]()).Float()
+}
 
 // adviseOnTiming warns only where a number is written, so a preset or an inherited value raises nothing.
 func (p *parser) adviseOnTiming(at place, b policy.Budget) {
@@ -163,19 +175,20 @@ func (p *parser) adviseOnTiming(at place, b policy.Budget) {
 		at.warn(p.report, ManyAttempts, at.rule.own[maxAttempts].line, "maxAttempts is %d; more than %d add load just when the dependency is failing, so lower it if you can",
 			b.MaxAttempts, AdvisedAttempts)
 	}
+	// A timeout that derives from the total is meant to fill it. Its retries are for attempts that fail early.
 	line := at.lineOf(timingFields)
-	if line == 0 {
+	if line == 0 || at.derives(timeout) {
 		return
 	}
 	// The advice is for when retries are on again.
 	b.RetriesOff = false
 	b.Safety, _ = at.dependency.safetyOf(at.rule.Pattern)
 	// Under any other default, the proto still decides for some of the methods.
-	if b.Safety == "" && at.dependency.shared[""].budget(defaultSafety).DefaultSafety == policy.Idempotent {
+	if byDefault, _ := at.dependency.defaultSafety(); b.Safety == "" && byDefault == policy.Idempotent {
 		b.Safety = policy.Idempotent
 	}
 	if t := timeline.Worst(b); t.Needed > b.Total {
-		at.warn(p.report, AttemptsDoNotFit, line, "%d attempts of %d ms and their waits can take %d ms, and totalBudgetMs is %d; lower timeoutMs or maxAttempts, or raise the total",
-			t.Allowed, b.AttemptTimeout.Milliseconds(), t.Needed.Milliseconds(), b.Total.Milliseconds())
+		at.warn(p.report, AttemptsDoNotFit, line, "%d attempts of %d ms and their waits can take %v ms, and totalBudgetMs is %d; lower timeoutMs or maxAttempts, or raise the total",
+			t.Allowed, b.AttemptTimeout.Milliseconds(), InMilliseconds(t.Needed), b.Total.Milliseconds())
 	}
 }

@@ -35,12 +35,13 @@ type Setting struct {
 func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (policy.Budget, []Setting) {
 	b := d.Set.Lookup(e.CallPath, method)
 	fields := slices.Clone(allFields)
+	byDefault, safetyPreset := d.defaultSafety()
 	if verb, path := match.SplitHTTP(method); verb != "" {
 		b = d.Set.LookupHTTP(e.CallPath, verb, path)
 		b.LongLived, b.IdleTimeout = false, 0
-		// HTTP has no one default for safety, so that row is shown only if the file sets it.
+		// HTTP has no one default for safety, so that row is shown only if the file or a preset sets it.
 		fields = slices.DeleteFunc(fields, func(f *field) bool {
-			return slices.Contains(grpcFields, f) || f == defaultSafety && !d.shared[""].has(f)
+			return slices.Contains(grpcFields, f) || f == defaultSafety && byDefault == ""
 		})
 	} else if b.RetryStatuses == nil {
 		fields = slices.DeleteFunc(fields, func(f *field) bool { return f == retryStatuses })
@@ -59,8 +60,10 @@ func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (pol
 			s.Source = FromEntry
 		case f == safety && protoIdempotent:
 			s.Source = FromProto
+		case f == defaultSafety && safetyPreset != nil:
+			s.Source, s.Preset = FromPreset, safetyPreset.name
 		case f == maxPause, f != hedgeAfter && slices.Contains(timingFields, f):
-			s.Source, s.Preset = FromPreset, e.preset.CallPath
+			s.Source, s.Preset = FromPreset, e.preset.name
 		}
 		all[i] = s
 	}

@@ -31,7 +31,7 @@ type Entry struct {
 	CallPath policy.CallPath
 	Methods  []*Rule
 
-	preset policy.Budget
+	preset *preset
 }
 
 // A Rule is the settings for the methods that match Pattern.
@@ -85,9 +85,13 @@ func (f *File) Dependency(name string) (*Dependency, error) {
 
 // Entry returns the entry for a call path, spelt in any way that the file may spell it.
 func (d *Dependency) Entry(callPath string) (*Entry, error) {
+	// The exact spelling comes first, since "Within" can be a call path of its own beside "within".
+	if i := slices.IndexFunc(d.Entries, func(e *Entry) bool { return string(e.CallPath) == callPath }); i >= 0 {
+		return d.Entries[i], nil
+	}
 	var paths []string
 	for _, e := range d.Entries {
-		if e.CallPath == canonicalPath(callPath) {
+		if e.CallPath == canonicalPath(callPath, e.preset) {
 			return e, nil
 		}
 		paths = append(paths, string(e.CallPath))

@@ -53,7 +53,23 @@ func oneOf[T ~string](choices ...T) kind[T] {
 // MaxMilliseconds is the most that a time.Duration holds.
 const MaxMilliseconds = math.MaxInt64 / int64(time.Millisecond)
 
-var milliseconds = kind[time.Duration]{readMilliseconds, func(d time.Duration) any { return d.Milliseconds() }}
+var milliseconds = kind[time.Duration]{readMilliseconds, func(d time.Duration) any { return InMilliseconds(d) }}
+
+// Milliseconds is a time as the tool shows it. A file holds whole milliseconds, but a time that a preset derives
+// from them may have a fraction. A whole one is written with no point, in text and in JSON.
+type Milliseconds float64
+
+// InMilliseconds returns d to the microsecond.
+func InMilliseconds(d time.Duration) Milliseconds { return Milliseconds(d.Microseconds()) / 1000 }
+
+// Duration is the inverse of InMilliseconds.
+func (ms Milliseconds) Duration() time.Duration {
+	whole, fraction := math.Modf(float64(ms))
+	return time.Duration(whole)*time.Millisecond + time.Duration(math.Round(fraction*1000))*time.Microsecond
+}
+
+// String never uses an exponent, as fmt does for a large float.
+func (ms Milliseconds) String() string { return strconv.FormatFloat(float64(ms), 'f', -1, 64) }
 
 func readMilliseconds(v document.Value) (time.Duration, bool) {
 	text, ok := v.Text()

@@ -5,7 +5,6 @@ import (
 	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
-	"github.com/retrybudget/retrybudget/policy"
 )
 
 const (
@@ -226,45 +225,6 @@ func readName(entry document.Value, fields []document.Value, key, what string) (
 		return "", false
 	}
 	return name, ok
-}
-
-// readCallPath asks a name of the user's own for a preset, or a misspelt call path would pass for one.
-func readCallPath(entry document.Value, fields []document.Value, e *Entry) bool {
-	name, ok := readName(entry, fields, "callPath", "one of: "+strings.Join(presetNames, ", "))
-	if !ok {
-		return false
-	}
-	e.CallPath = canonicalPath(name)
-	v, explicit := find(fields, "preset")
-	if !explicit {
-		v, _ = find(fields, "callPath")
-	} else if name, ok = v.Text(); !ok {
-		return false
-	}
-	if e.preset, ok = presets[document.Fold(name)]; !ok {
-		mend := document.Suggest(name, presetNames)
-		if !explicit {
-			mend += " (a name of your own needs a preset beside it)"
-		}
-		v.Errorf("unknown %s %q; %s", v.Name, name, mend)
-	}
-	return ok
-}
-
-var presets, presetNames = func() (byName map[string]policy.Budget, names []string) {
-	byName = map[string]policy.Budget{"scheduledjob": policy.ScheduledJob()} // as Go spells it
-	for _, b := range []policy.Budget{policy.WebRequest(), policy.MessageHandler(), policy.ScheduledJob(), policy.CommandLine()} {
-		byName[document.Fold(string(b.CallPath))] = b
-		names = append(names, string(b.CallPath))
-	}
-	return byName, names
-}()
-
-func canonicalPath(name string) policy.CallPath {
-	if preset, ok := presets[document.Fold(name)]; ok {
-		return preset.CallPath
-	}
-	return policy.CallPath(name)
 }
 
 // optionalFields lets a block be empty, as it is when all its lines are commented out.

@@ -96,7 +96,11 @@ func (at place) setting(f *field) setting {
 }
 
 func (at place) budget() policy.Budget {
-	b := at.entry.preset
+	b := at.entry.preset.budget(at.writtenTotal())
+	// The budgets of a Set must agree on DefaultSafety, so the preset's gives way to the file's, in rules too.
+	if b.DefaultSafety != "" {
+		b.DefaultSafety, _ = at.dependency.defaultSafety()
+	}
 	b.Dependency, b.CallPath, b.Method = at.dependency.Name, at.entry.CallPath, at.rule.Pattern
 	for _, f := range allFields {
 		if apply := at.setting(f).apply; apply != nil {
