@@ -126,7 +126,7 @@ func TestALoopWithALongBackOffRepeatsNoWrite(t *testing.T) {
 	})
 }
 
-// Run this with several values of -cpu. A lock on the path of a success shows as a time that does not fall.
+// Run this with -cpu 8 and -mutexprofile to see whether successful calls wait for one another.
 func BenchmarkSuccessBesideAFailedOperation(b *testing.B) {
 	client, err := interceptor.New(web(safety(policy.Unsafe)), interceptor.WithOuterRetries(), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
 	require.NoError(b, err)
