@@ -40,12 +40,13 @@ type shape struct {
 	request any
 	// canHedge says that each attempt can be given a reply of its own, and canResume that it is a server stream.
 	canHedge, canResume bool
+	clientStream        bool
 }
 
 // begin reads the call's options and metadata, and begins state with them. enclosing is the attempt whose
 // context the call is made in, or nil.
 func (c *call) begin(state *engine.Call, enclosing *attempt, s shape, now time.Time) error {
-	req := engine.Request{Request: policy.Request{Method: c.method, Concurrent: s.canHedge}, Stream: s.request == nil}
+	req := engine.Request{Request: policy.Request{Method: c.method, Concurrent: s.canHedge}, Stream: s.request == nil, ClientStream: s.clientStream}
 	err := c.options.read(c.opts, &req)
 	c.options.deliveries.callBegan()
 	if err == nil && c.options.resume != nil && !s.canResume {

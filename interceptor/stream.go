@@ -62,8 +62,9 @@ type stream struct {
 // A streamAttempt's own fields are guarded by the stream's mu.
 type streamAttempt struct {
 	attempt
-	step policy.Step
-	cs   grpc.ClientStream
+	stream *stream
+	step   policy.Step
+	cs     grpc.ClientStream
 	// streamCtx is that of cs.
 	streamCtx context.Context
 	// clock is the attempt's timeout. silence is how long the caller has waited since the last message, and is
@@ -90,7 +91,7 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 	}
 	s := &stream{call: call{target: to, ctx: ctx, opts: opts}, desc: desc, streamer: streamer}
 	now := time.Now()
-	if err := s.call.begin(&s.state, enclosing, shape{canResume: desc.ServerStreams && !desc.ClientStreams}, now); err != nil {
+	if err := s.call.begin(&s.state, enclosing, shape{canResume: desc.ServerStreams && !desc.ClientStreams, clientStream: desc.ClientStreams}, now); err != nil {
 		return nil, runOnFinish(opts, err)
 	}
 	s.changed.L = &s.mu
@@ -132,6 +133,7 @@ func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
 	ctx, cancel := context.WithCancel(s.call.ctx)
 	s.cancelLatest = cancel
 	opts := s.call.prepare(ctx, cancel, &a.attempt, s.state.Plan(step))
+	a.stream, a.route.Attempt = s, a
 	s.state.Steer(&a.route, step, now)
 	s.startClock(a, now)
 

@@ -139,6 +139,17 @@ func (s *stream) expire(a *streamAttempt) {
 	}
 }
 
+// Cancel is for failover, which moves an attempt away from a silent replica. Only a caller that is waiting for the
+// first response can tell silence from a response that it has not read yet.
+func (a *streamAttempt) Cancel() {
+	s := a.stream
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current == a && s.waiting > 0 && s.timed() {
+		a.interrupt(status.Error(codes.Canceled, "moved to another replica"))
+	}
+}
+
 // settle is called once attempt a has been open for a while. Other calls should not wait on for its first
 // response, which may be hours away.
 func (s *stream) settle(a *streamAttempt) {

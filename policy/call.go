@@ -226,8 +226,9 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	// Only the clock can tell any other timeout. At a deadline grpc-go may give any code, and may return before
 	// the context is done.
 	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || silent
-	switch retryable := c.retrier.retryable(c.budget, f, outOfTime); {
-	case retryable && (outOfTime || f.timedOut):
+	// Failover has cut a moved attempt short on the promise of another, so no classifier may take that away.
+	switch retryable := f.report.Moved || c.retrier.retryable(c.budget, f, outOfTime); {
+	case retryable && (outOfTime || f.timedOut || f.report.Moved):
 		h.kind = timedOut
 	case retryable:
 		h.kind = retryableError
@@ -236,13 +237,16 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	default:
 		h.kind = notRetryable
 	}
+	earlier := h.err
 	if h.err = f.Err; !outOfTime {
 		h.lastAnswer = f.Err
 	} else if !silent {
 		c.countTimeout(a, f, now)
 	}
 	h.reading, h.stalled = c.read(a, f, at), f.report.Stalled
-	f.report.Reading = h.reading
+	if f.report.Reading = h.reading; h.afterRefusal && h.reading == health.Refused {
+		c.retrier.refusals.RefusedAgain(earlier, now)
+	}
 	c.noteFailure(a, f, now)
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
 	h.forbidden = cmp.Or(c.forbids(f), h.forbidden)
@@ -250,6 +254,8 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	switch {
 	case f.NeverSent && a.price.refundable():
 		h.nextPrice = tokenCarriedOver
+	case f.report.Moved:
+		h.nextPrice = free // It takes the place of an attempt that no server is working on.
 	// The IdleTimeout itself keeps the retries after a long silence few.
 	case f.NeverSent, silent && at-a.start >= clock.Steady:
 		h.nextPrice = free
@@ -330,6 +336,10 @@ func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
 		c.credited = a.id
 		c.noteAnswer(a)
+		if c.history.reading == health.Refused {
+			c.retrier.refusals.Rescued(c.history.err, now)
+		}
+		c.noteDuration(a, health.Succeeded, now)
 		c.retrier.allowance.Succeeded(c.refundFor(a))
 		c.closeClaim()
 		c.tellGateOfAnswer(now)

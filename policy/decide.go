@@ -68,6 +68,8 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 		return escalate(ReasonAttemptsUsed)
 	case f.DownFor >= c.limits.total:
 		return escalate(ReasonUnreachable)
+	case c.wouldLengthenQueue(f, now), c.wouldBeRefusedAgain(f, now):
+		return escalate(ReasonThrottled)
 	}
 
 	v, hinted := verdict{decision: Retry, reason: ReasonRetryable}, f.allPushback().Hinted
@@ -81,13 +83,30 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 	case c.history.kind == timedOut:
 		v.reason = ReasonTimeout
 	}
-	// A hint replaces the back-off. A hedged call sends its next attempt at once, unless it has no connection.
+	// A hint replaces the back-off. A call that failover has moved sends its next attempt at once, and so does a hedged
+	// one, unless it has no connection.
 	if c.history.relief != noRelief {
-		v.delay = c.delayAfterRelief()
-	} else if !hinted && (c.mode != hedged || f.NeverSent) {
-		v.delay = c.backoff(max(c.tally.used(), 1))
+		v.delay = c.delayAfterRelief(now.Sub(c.start))
+	} else if !hinted && !f.report.Moved && (c.mode != hedged || f.NeverSent) {
+		v.delay = c.backoff(max(c.tally.used(), 1), now.Sub(c.start))
 	}
 	return c.fit(v, now)
+}
+
+// wouldLengthenQueue reports whether a retry after an error would add to servers that are already falling behind. The
+// allowance cannot see that, since such a retry succeeds and gets its token back while other calls time out behind it.
+// A retry after a timeout gets no refund, and a server that refuses work or gives a hint is minding its own queue.
+// A connection that breaks takes its queue with it. Long-lived work is spared, since it would end for good.
+func (c *Call) wouldLengthenQueue(f *Failure, now time.Time) bool {
+	return c.history.reading == health.Failed && !f.Unanswered && !f.allPushback().Hinted && !c.history.longLived && !c.budget.Allowance.Disabled &&
+		!c.mustPause() && c.retrier.strain.Strained(now)
+}
+
+// wouldBeRefusedAgain keeps a refusal that no retry gets past from spending the tokens that could rescue others. It
+// may still use the top of the bucket, since only a retry can show that it has passed.
+func (c *Call) wouldBeRefusedAgain(f *Failure, now time.Time) bool {
+	const top = 0.9
+	return c.history.reading == health.Refused && !c.history.longLived && c.payer().Level(now) < top && c.retrier.refusals.Hopeless(f.Err, now)
 }
 
 // couldRepeatWrite is never true of an Idempotent or a Keyed call's own attempt: the first may be repeated,
@@ -189,7 +208,7 @@ func (c *Call) afterWait(now time.Time) Step {
 	c.tally.skipped++
 	v := escalate(ReasonThrottled)
 	if !isLast {
-		v = c.fit(verdict{decision: Retry, reason: ReasonNoToken, delay: c.backoff(c.tally.used())}, now)
+		v = c.fit(verdict{decision: Retry, reason: ReasonNoToken, delay: c.backoff(c.tally.used(), at)}, now)
 	}
 	return c.follow(attempt{number: c.tally.used()}, v, now)
 }

@@ -4,12 +4,11 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 const (
 	hintJitter = 0.2
-	// Under ShrinkDelays, this many of the longest wait would fill a call's time. So two leave most of it for attempts.
-	shrunkDelaysPerCall = 5
 	// connectWait is longer than grpc-go's first reconnect back-off of 1 s. Our own delays are often
 	// shorter, and would use up a call's attempts before grpc-go has dialled again.
 	connectWait = 1500 * time.Millisecond
@@ -17,13 +16,20 @@ const (
 	leastSpacing, mostSpacing = 10 * time.Millisecond, time.Second
 )
 
-// backoff returns the wait before retry n, counted from 1.
-func (c *Call) backoff(n int) time.Duration {
+// backoff returns the wait before retry n, counted from 1, that begins at the given time.
+func (c *Call) backoff(n int, at time.Duration) time.Duration {
 	series := clock.Backoff{Base: c.budget.BaseDelay, Max: c.budget.MaxDelay, Factor: c.budget.Factor}
 	if c.budget.ShrinkDelays {
-		series.Max = min(series.Max, min(c.limits.total, c.retryEnd())/shrunkDelaysPerCall)
+		series = series.ShrunkTo(min(c.limits.total, c.retryEnd()))
 	}
-	return c.jittered(series, n)
+	if c.history.reading != health.Refused {
+		return c.jittered(series, n)
+	}
+	// The calls of a burst were refused together, and would be again if they all came back within 30% of one wait.
+	// So they spread out as far as the next wait, but not so far that one would run out of time.
+	shortest := series.Delay(n, -1)
+	longest := max(min(series.Delay(n+1, 1), c.timeLeft(at)/2), shortest)
+	return shortest + time.Duration(clock.Roll(c.ctx)*float64(longest-shortest))
 }
 
 func (c *Call) jittered(series clock.Backoff, n int) time.Duration {

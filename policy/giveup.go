@@ -2,9 +2,12 @@ package policy
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // An interruption is what ended a wait early. The zero value is none.
@@ -21,6 +24,9 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	c.endWait(now.Sub(c.start))
 	c.Release()
 	h := &c.history
+	if errors.Is(interrupted.err, context.Canceled) {
+		h.reading = health.Abandoned
+	}
 	if h.collects && c.tally.made > 1 && v.decision == Escalate {
 		c.retrier.allowance.Failures.Stuck(now)
 	}

@@ -50,14 +50,16 @@ func (c *Call) noteAnswer(a attempt) {
 
 // read gathers the facts about the failure of attempt a, which c.history has classified.
 func (c *Call) read(a attempt, f *Failure, at time.Duration) health.Reading {
-	// Reading a stream until the caller's deadline is a common way to end it. A deadline that had passed before
-	// the call began is no more the server's fault.
-	endedByDeadline := at >= c.schedule.callerEnd && (c.schedule.callerEnd == 0 || c.credited == a.id || f.Idle >= clock.Steady)
+	allowed, canceled := a.end-a.start, errors.Is(c.ctx.Err(), context.Canceled)
+	// Reading a stream until the caller leaves is a common way to end it. A deadline that had passed before the call
+	// began is no more the server's fault.
+	blameless := c.schedule.callerEnd == 0 || c.credited == a.id || f.Idle >= clock.Steady
 	return health.Read(health.Facts{
-		CallerLeft: endedByDeadline || errors.Is(c.ctx.Err(), context.Canceled),
-		NeverSent:  f.NeverSent, Unanswered: f.Unanswered, Dropped: f.Dropped, Moved: f.report.Moved,
+		CallerLeft:   canceled || blameless && at >= c.schedule.callerEnd,
+		TimeNearlyUp: !blameless && at-a.start-f.Idle >= allowed-allowed/10,
+		NeverSent:    f.NeverSent, Unanswered: f.Unanswered, Dropped: f.Dropped, Moved: f.report.Moved,
 		Retryable: c.history.kind.retryable(), OutOfTime: c.history.kind == timedOut,
-		Hurried:   a.end-a.start < min(c.limits.timeout/10, time.Second),
+		Hurried:   allowed < min(c.limits.timeout/10, time.Second),
 		FinalCode: fault.IsFinal(f.Err), RefusalCode: fault.IsRefusal(unwrapOwn(f.Err)), CanceledCode: status.Code(f.Err) == codes.Canceled,
 	})
 }
@@ -66,6 +68,7 @@ func (c *Call) read(a attempt, f *Failure, at time.Duration) health.Reading {
 func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	h := &c.history
 	h.timedOutAt = nil
+	c.noteDuration(a, h.reading, now)
 	switch h.reading {
 	case health.Answered:
 		c.noteAnswer(a)
@@ -76,6 +79,13 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	default:
 	}
 	c.tellGateOfFailure(a, f, now)
+}
+
+// noteDuration tells the dependency's Strain how long attempt a took. Work that is meant to last says nothing of a queue.
+func (c *Call) noteDuration(a attempt, reading health.Reading, now time.Time) {
+	if began := c.start.Add(a.start); c.mode != kept && !c.budget.LongLived && !c.inner.CalledDependency() {
+		c.retrier.strain.Note(reading, began, a.end-a.start, now.Sub(began))
+	}
 }
 
 // refundFor returns the bucket that gets back the token of attempt a, which has succeeded, or nil. A retry after a

@@ -19,6 +19,9 @@ import (
 // pollEvery is how often a call looks again if its driver cannot be woken.
 const pollEvery = 50 * time.Millisecond
 
+// probesPerDeadline is how many probes should fit within the deadline of a call that is waiting for them.
+const probesPerDeadline = 20
+
 // holds is what a call has in the queues that it shares with other calls.
 type holds struct {
 	// ticket is the call's place at the gate, from the start of a pause until the result of the attempt after it.
@@ -158,6 +161,8 @@ func (c *Call) beginPause(at time.Duration, now time.Time) bool {
 	if c.tally.made == 0 {
 		terms.Spacing = c.budget.spacing()
 	}
+	// Calls go on pausing until a probe has found the dependency back. Those with near deadlines cannot spare a second.
+	terms.Spacing = min(terms.Spacing, max(c.schedule.callerEnd/probesPerDeadline, leastSpacing))
 	if h.ticket = c.retrier.gate.Join(terms, now); h.ticket == nil {
 		return false
 	}

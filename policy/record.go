@@ -83,7 +83,7 @@ func (c *Call) outcome(v verdict, err error) Outcome {
 	switch reading := c.history.reading; {
 	case err == nil:
 		return OutcomeOK
-	case v.reason == ReasonCanceled, v.reason == ReasonSuperseded, reading == health.Abandoned, reading == health.Closed:
+	case v.reason == ReasonSuperseded, reading == health.Abandoned, reading == health.Closed:
 		return OutcomeCanceled
 	case reading == health.Answered, reading == health.Erred:
 		return OutcomeAnswered

@@ -97,14 +97,14 @@ func (c *Call) waitsOutStall(f *Failure) bool {
 
 // delayAfterRelief returns the wait that takes the place of the back-off. It doubles to a second while the
 // reliefs keep coming, whatever the budget or a hint says, so a stream that keeps breaking slows down.
-func (c *Call) delayAfterRelief() time.Duration {
+func (c *Call) delayAfterRelief(at time.Duration) time.Duration {
 	h := &c.history
 	delay := c.jittered(clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}, h.strain)
 	switch h.relief {
 	case probedInVain:
 		return 0 // The gate spaces the probes.
 	case brief:
-		return max(delay, c.backoff(h.strain))
+		return max(delay, c.backoff(h.strain, at))
 	default:
 		return delay
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
 	"github.com/retrybudget/retrybudget/internal/engine/pause"
 	"github.com/retrybudget/retrybudget/internal/engine/peers"
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 // A Retrier makes the decisions for one dependency: it holds the policy, the allowance that all its
@@ -35,8 +36,10 @@ type Retrier struct {
 type dependency struct {
 	set       atomic.Pointer[Set]
 	allowance allowance.Pair
+	refusals  allowance.Causes
 	gate      pause.Gate
 	peers     peers.Tracker
+	strain    *health.Strain
 	ceiling   int
 	// updating makes an Update change the set and the allowance's settings together.
 	updating sync.Mutex
@@ -126,7 +129,7 @@ func retrierFor(p Policy) (*Retrier, error) {
 		return nil, err
 	}
 	r := &Retrier{
-		dependency: &dependency{ceiling: most, allowance: allowance.NewPair(allowance.Settings{})},
+		dependency: &dependency{ceiling: most, allowance: allowance.NewPair(allowance.Settings{}), strain: health.NewStrain()},
 		logLimit:   new(loglimit.Limiter), warned: new(warnings), recent: new(recent),
 	}
 	return r, r.Update(p)

@@ -121,6 +121,7 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		"five that a classifier picks":  {classifier(true), retrytest.Fail(codes.Internal), 5},
 		"not those that it passes over": {classifier(false), unavailable, 0},
 		"not an application's answers":  {setup{}, retrytest.Fail(codes.NotFound), 0},
+		"not refusals":                  {setup{}, retrytest.Fail(codes.ResourceExhausted), 0},
 		"nor its other errors":          {setup{}, retrytest.Fail(codes.Internal), 0},
 	} {
 		bubble(t, name, func(t *testing.T) { assert.Equal(t, c.want, run(t, c.setup, c.fault)) })
@@ -134,10 +135,16 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		assert.Zero(t, traffic(5*time.Second, func() error { return watch(t.Context(), f) }))
 		assert.Equal(t, []string{"-replica-0"}, f.changes)
 	})
-	bubble(t, "not four in a row, however often", func(t *testing.T) {
+	bubble(t, "four failures in five, though never five in a row", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.replicas[0].Script(rig.Get, slices.Repeat([]retrytest.Fault{unavailable, unavailable, unavailable, unavailable, retrytest.Pass()}, 10)...)
 		assert.Zero(t, f.reads(t, 3*time.Second))
+		assert.Contains(t, f.changes, "-replica-0")
+	})
+	bubble(t, "not one failure in twenty", func(t *testing.T) {
+		f := setup{dial: withFailover}.start(t)
+		f.replicas[0].Script(rig.Get, slices.Repeat(append(slices.Repeat([]retrytest.Fault{retrytest.Pass()}, 19), unavailable), 10)...)
+		assert.Zero(t, f.reads(t, 6*time.Second))
 		assert.Empty(t, f.changes)
 	})
 	bubble(t, "not calls that their callers cancel", func(t *testing.T) {
@@ -205,6 +212,9 @@ type sickReplica struct {
 	mu      sync.Mutex
 	arrived []time.Time
 	well    atomic.Bool
+	// overlapped is set if one arrives while another is in hand.
+	inHand     atomic.Int32
+	overlapped atomic.Bool
 }
 
 // sicken makes the first replica take d to fail, and runs traffic until it is set aside.
@@ -218,6 +228,10 @@ func sicken(t *testing.T, f *fixture, d time.Duration) *sickReplica {
 		s.mu.Lock()
 		s.arrived = append(s.arrived, time.Now())
 		s.mu.Unlock()
+		defer s.inHand.Add(-1)
+		if s.inHand.Add(1) > 1 {
+			s.overlapped.Store(true)
+		}
 		clock.Sleep(ctx, d)
 		return nil, errDown
 	}
@@ -247,9 +261,7 @@ func TestProbes(t *testing.T) {
 		f.replicas[1].Script(rig.Get, slices.Repeat([]retrytest.Fault{unavailable, retrytest.Pass()}, 1000)...)
 		assert.Zero(t, f.reads(t, 30*time.Second))
 		assert.Greater(t, len(s.arrived), 3)
-		for i, arrived := range s.arrived[1:] {
-			assert.GreaterOrEqual(t, arrived.Sub(s.arrived[i]), policy.MessageHandler().AttemptTimeout)
-		}
+		assert.False(t, s.overlapped.Load())
 		for _, a := range f.replicas[0].Arrivals(rig.Get) {
 			assert.Empty(t, a.Metadata["grpc-previous-rpc-attempts"])
 		}

@@ -23,7 +23,8 @@ type failoverBalancer struct {
 
 	replicas *replica.Set
 	// links maps each balancer.SubConn to its *link. Pickers read it without a lock.
-	links sync.Map
+	links  sync.Map
+	closed atomic.Bool
 }
 
 // A link is one connection to a replica.
@@ -35,8 +36,13 @@ type link struct {
 func (l *link) is(state connectivity.State) bool { return l.state.Load() == int32(state) }
 
 func newBalancer(cc balancer.ClientConn, opts balancer.BuildOptions) *failoverBalancer {
-	return &failoverBalancer{cc: cc, opts: opts, replicas: replica.NewSet()}
+	b := &failoverBalancer{cc: cc, opts: opts}
+	b.replicas = replica.NewSet(b)
+	return b
 }
+
+// Closed reports whether grpc-go has closed the balancer, as it does when a connection goes idle.
+func (b *failoverBalancer) Closed() bool { return b.closed.Load() }
 
 func (b *failoverBalancer) UpdateClientConnState(state balancer.ClientConnState) error {
 	c, ok := state.BalancerConfig.(*config)
@@ -44,7 +50,7 @@ func (b *failoverBalancer) UpdateClientConnState(state balancer.ClientConnState)
 		c = defaultConfig() // The older loadBalancingPolicy field gives a name and no config.
 	}
 	if b.childName != c.child.Name() {
-		b.Close()
+		b.closeChild()
 		conn := &childConn{ClientConn: b.cc, b: b}
 		conn.policy = c.child.Build(conn, b.opts)
 		b.child, b.childName = conn, c.child.Name()
@@ -70,8 +76,13 @@ func (b *failoverBalancer) ExitIdle() {
 	}
 }
 
-// Close also shuts down the child's connections, which a child may leave to its parent.
 func (b *failoverBalancer) Close() {
+	b.closed.Store(true)
+	b.closeChild()
+}
+
+// closeChild also shuts down the child's connections, which a child may leave to its parent.
+func (b *failoverBalancer) closeChild() {
 	if b.child == nil {
 		return
 	}

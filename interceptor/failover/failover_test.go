@@ -119,7 +119,7 @@ func (p fixedPicker) Pick(balancer.PickInfo) (balancer.PickResult, error) {
 
 // healthyPick returns a pick of a healthy replica and its success, for a call of ours.
 func healthyPick(t testing.TB) func() func() {
-	set, sc := replica.NewSet(), new(struct{ balancer.SubConn })
+	set, sc := replica.NewSet(nil), new(struct{ balancer.SubConn })
 	p := &picker{child: fixedPicker{sc}, links: new(sync.Map)}
 	p.links.Store(sc, &link{replica: set.Add("a")})
 	set.Add("b")

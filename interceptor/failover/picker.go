@@ -119,7 +119,7 @@ func readOutsider(done balancer.DoneInfo) health.Reading {
 // pickPinned goes round the child, which could not be relied on to name one replica among many.
 func (p *picker) pickPinned(route *replica.Route, info balancer.PickInfo, address string) (balancer.PickResult, error) {
 	err := errPinLost
-	for sc, value := range p.links.Range {
+	for sc, value := range p.linksTo(route.Last).Range {
 		switch l := value.(*link); {
 		case l.replica.Address != address:
 		case l.is(connectivity.Ready):
@@ -136,4 +136,13 @@ func (p *picker) pickPinned(route *replica.Route, info balancer.PickInfo, addres
 		c.Done(balancer.DoneInfo{})
 	}
 	return balancer.PickResult{}, err
+}
+
+// linksTo returns the connections among which to look for a replica, which may be nil. Under a parent such as
+// wrr_locality, the parent chooses a zone for each attempt, and the replica may belong to another zone's balancer.
+func (p *picker) linksTo(r *replica.Replica) *sync.Map {
+	if r == nil || r.Owner().Closed() {
+		return p.links
+	}
+	return &r.Owner().(*failoverBalancer).links
 }

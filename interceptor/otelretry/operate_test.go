@@ -101,12 +101,11 @@ func TestServerMetrics(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			m := newMeter(t)
 			client, log := m.observedServer(func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() })
+			go func() { assert.Error(t, get(t.Context(), client)) }() // An idle server is never stalled.
 			for range 6 {
-				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-				require.Error(t, get(ctx, client))
-				cancel()
+				require.Error(t, get(rig.Within(t, time.Second), client))
 			}
-			require.Error(t, get(rig.AsRetry(t.Context()), client))
+			require.Error(t, get(rig.AsRetry(rig.Within(t, time.Second)), client))
 			assert.Equal(t, map[string]int64{"refused": 1}, m.sums("retrybudget.server.signals", "signal"))
 			assert.Contains(t, log.String(), `level=WARN msg="retry signal sent" method=`+rig.Get+" signal=refused")
 		})

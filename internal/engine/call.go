@@ -25,6 +25,8 @@ type Request struct {
 	policy.Request
 	// Stream says that the call has no single request message.
 	Stream bool
+	// ClientStream says that its caller can send any number of them.
+	ClientStream bool
 	// IsRetry says that the call is made for the retry of a layer around the transport, and ByMiddleware that
 	// it is itself the retry of an interceptor there.
 	IsRetry, ByMiddleware bool
@@ -57,12 +59,12 @@ type Target interface {
 // A Call is one call in progress: policy's state machine, with the call's key and what it tells the handler
 // or the Do around it. One goroutine uses it at a time.
 type Call struct {
-	client  *Client
-	ctx     context.Context
-	method  string
-	stream  bool
-	machine policy.Call
-	budget  policy.Budget
+	client               *Client
+	ctx                  context.Context
+	method               string
+	stream, clientStream bool
+	machine              policy.Call
+	budget               policy.Budget
 	// durableAck is nil unless the method is Confirmed.
 	durableAck *atomic.Bool
 
@@ -101,6 +103,7 @@ type Call struct {
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
 func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req Request, now time.Time) error {
 	c.client, c.method, c.stream, c.run = client, req.Method, req.Stream, layer.From(ctx)
+	c.clientStream = req.ClientStream
 	c.askedKeys = keyRequest{req.KeyChoice, strings.Join(req.HeaderKeys, "\n")}
 	if client.Outer != nil && !c.stream {
 		joinOperation(c, target, c.run, &req, now)

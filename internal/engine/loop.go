@@ -4,7 +4,9 @@ import (
 	"net"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine/fault"
 	"github.com/retrybudget/retrybudget/internal/engine/replica"
@@ -40,6 +42,7 @@ func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 		switch step.Action {
 		case policy.Send:
 			last = t.NewAttempt(c.Plan(step))
+			last.Route().Attempt = last
 			c.Steer(last.Route(), step, now)
 			result := t.Send(last)
 			step = c.Report(step, last.Route(), result, time.Now())
@@ -52,6 +55,8 @@ func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 		}
 	}
 }
+
+var errMoved = status.Error(codes.DeadlineExceeded, "the replica answered nothing while others did, so the attempt was given up")
 
 // A Result is how an attempt ended.
 type Result struct {
@@ -92,6 +97,10 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 	}
 	c.noteForOperation(r)
 	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer), Acknowledged: c.acknowledged()}
+	// An answer that came just before the move stands.
+	if report.Moved = route.Moved() && status.Code(r.Err) == codes.Canceled; report.Moved {
+		report.Err = errMoved
+	}
 	r.Err = report
 	next := c.machine.Fail(sent, r.Failure, now)
 	return next, report.Reading

@@ -11,19 +11,23 @@ import (
 
 // Steer gives the attempt of a Send step its directions. Only a balancer of ours reads them.
 func (c *Call) Steer(route *replica.Route, step policy.Step, now time.Time) {
-	d := replica.Directions{Method: c.method, Probing: replica.Never}
-	if !c.stream {
+	d := replica.Directions{Method: c.method, Probing: replica.Never, StillSending: c.clientStream}
+	if !c.stream || !c.budget.LongLived {
 		d.Timeout = step.Deadline.Sub(now)
+	}
+	if c.lastRoute == nil && c.mayBeMoved() {
+		d.MoveWithin = c.timeForMove(d.Timeout, now)
 	}
 	switch {
 	case c.lastRoute != nil:
-		d.Tried = c.lastRoute.TriedSoFar()
+		d.Tried, d.Last = c.lastRoute.TriedSoFar(), c.lastRoute.Replica()
 		d.Pinned, c.retried = c.pin(), true
-	case c.canMoveOn(d.Timeout):
+	case d.MoveWithin > 0 && !c.stream, c.canMoveOn(d.Timeout):
 		d.Probing = replica.Willing
 	default:
 		d.Probing = replica.Reluctant
 	}
+	d.Attempt = route.Attempt
 	route.Directions, c.lastRoute = d, route
 	if c.stream {
 		c.steerWithinKeep(route)
@@ -53,6 +57,32 @@ func (c *Call) canMoveOn(timeout time.Duration) bool {
 		return false
 	}
 	return c.budget.Safety != policy.Keyed || !c.client.keySupport(c.method).mayBeLocal()
+}
+
+// mayBeMoved reports whether failover may end the call's first attempt in favour of a retry. Nobody asked for that,
+// so it needs more than Safety does: a write must be known to be recognised on every replica.
+func (c *Call) mayBeMoved() bool {
+	switch b := &c.budget; {
+	case c.clientStream, b.MaxAttempts == 1, b.RetriesOff, b.HedgeAfter > 0, c.stream && b.Safety != policy.Idempotent, c.run.BeneathRetry():
+		return false
+	case b.Safety == policy.Keyed:
+		return c.acknowledged() && !c.client.keySupport(c.method).mayBeLocal() && !c.serverMayWriteUnrepeatably()
+	default:
+		return b.Safety == policy.Idempotent || c.deduplicated()
+	}
+}
+
+// timeForMove returns for how long an attempt can be moved and still leave the next one at least as long.
+func (c *Call) timeForMove(timeout time.Duration, now time.Time) time.Duration {
+	if deadline, ok := c.ctx.Deadline(); ok {
+		if by, ok := c.run.RetryBy(deadline); ok {
+			timeout = min(timeout, by.Sub(now))
+		}
+	}
+	if by, ok := c.run.AnswerBy(); ok {
+		timeout = min(timeout, by.Sub(now))
+	}
+	return timeout / 2
 }
 
 // AnnounceChanges tells the log and the observers of replicas that were set aside or brought back.

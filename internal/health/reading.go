@@ -57,6 +57,8 @@ func (r Reading) ServerInTrouble() bool { return r >= Failed }
 type Facts struct {
 	// CallerLeft says that the caller cancelled, or that its deadline only ended a stream which was healthy.
 	CallerLeft bool
+	// TimeNearlyUp says that the attempt had waited for nine tenths of its time.
+	TimeNearlyUp bool
 	// NeverSent says that the attempt did not leave the client, and Unanswered that no server sent its error.
 	NeverSent, Unanswered bool
 	// Dropped says that the balancer refused the attempt, and Moved that failover took it from a silent replica.
@@ -72,6 +74,10 @@ type Facts struct {
 
 // Read returns the Reading of an attempt that failed. The first case that fits decides.
 func Read(f Facts) Reading {
+	// When a handler's caller times out, its cancellation often arrives just before the handler's own deadline does.
+	if f.CallerLeft && f.TimeNearlyUp {
+		f.CallerLeft, f.Retryable, f.OutOfTime = false, true, true
+	}
 	answered := !f.NeverSent && !f.Unanswered
 	switch {
 	case f.CallerLeft:

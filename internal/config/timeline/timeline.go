@@ -58,15 +58,11 @@ func Worst(b policy.Budget) Timeline {
 	return t
 }
 
-// shrunkDelaysPerCall is the same as in package policy: under ShrinkDelays, this many of the longest wait would
-// fill the total.
-const shrunkDelaysPerCall = 5
-
 // longestWait returns the longest back-off before retry n, for a caller who has no deadline of its own.
 func longestWait(b policy.Budget, n int) time.Duration {
 	series := clock.Backoff{Base: b.BaseDelay, Max: b.MaxDelay, Factor: b.Factor}
 	if b.ShrinkDelays {
-		series.Max = min(series.Max, b.Total/shrunkDelaysPerCall)
+		series = series.ShrunkTo(b.Total)
 	}
 	// The wait is rounded for the reader, but to whole milliseconds only if the delays themselves are whole.
 	unit := time.Millisecond

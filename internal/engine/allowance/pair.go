@@ -4,7 +4,7 @@ import "time"
 
 // refusalEarnings is the part of a success's earnings that the bucket for refusals gets. It is small because a retry
 // that succeeds brings its own token back, so earnings pay only for the retries that are refused again.
-const refusalEarnings = 0.25
+const refusalEarnings = 0.4
 
 // A Pair is a whole allowance. Retries after ResourceExhausted or HTTP 429 pay from a bucket of their own. One tenant
 // over its quota fails every retry, and would otherwise leave no token for anyone else's passing failure.

@@ -18,6 +18,12 @@ type Backoff struct {
 	Factor    float64
 }
 
+// ShrunkTo returns the series with no wait longer than a fifth of total, so that two leave most of it for attempts.
+func (b Backoff) ShrunkTo(total time.Duration) Backoff {
+	b.Max = min(b.Max, total/5)
+	return b
+}
+
 // Delay returns the wait before retry n, counted from 1. jitter runs from -1, for the shortest wait that
 // the series allows, to 1 for the longest.
 func (b Backoff) Delay(n int, jitter float64) time.Duration {

@@ -30,28 +30,65 @@ type pick struct {
 	probe int
 }
 
-func (p pick) end(reading health.Reading) {
+// end takes in how the attempt went. allowed is the time that it had for an answer, or zero if that has no limit.
+func (p pick) end(reading health.Reading, allowed time.Duration) {
 	r := p.replica
-	if reading.ServerIsThere() {
-		r.responded()
+	// A replica may refuse a tenant before it comes to whatever it is sick with, so a refusal speaks neither way.
+	if reading.ServerIsThere() && reading != health.Refused {
+		p.answered(reading, allowed)
 		r.endBreaks()
 		return
 	}
 	now := r.set.now()
+	p.noteDuration(reading, allowed, now)
 	r.set.mu.Lock()
 	defer r.set.mu.Unlock()
-	switch {
-	case r.Aside() && p.probe != 0 && p.probe == r.probes:
-		if blames(reading) {
+	if blames(reading) || reading == health.Hurried {
+		p.failed(reading, now)
+	}
+	if r.Aside() && p.probe != 0 && p.probe == r.probes {
+		// The time that a probe spent hanging counts towards the longest interval.
+		if r.nextProbe = min(now+r.interval, p.at+longestInterval); reading == health.Refused {
+			r.nextProbe = now - overdue // It showed nothing, so the next call may try.
+		}
+	}
+}
+
+// failed needs mu.
+func (p pick) failed(reading health.Reading, now time.Duration) {
+	r := p.replica
+	if r.Aside() {
+		if p.probe != 0 && p.probe == r.probes {
 			r.lengthenInterval()
 		}
-		// The time that a probe spent hanging counts towards the longest interval.
-		r.nextProbe = min(now+r.interval, p.at+longestInterval)
-	case blames(reading) && !r.Aside() && int64(p.at) >= r.lastSuccess.Load():
-		// An attempt that began before the last success is old news. Otherwise a replica that has just
-		// recovered would be set aside again, by the timeouts of the attempts that it had left hanging.
-		r.fail(&r.failures, now)
+		return
 	}
+	// An attempt that began before the replica's return is old news. Otherwise one that has just recovered would be
+	// set aside again, by the timeouts of the attempts that it had left hanging.
+	if p.at < r.broughtBack {
+		return
+	}
+	clearlyWorse := r.countFailure()
+	inARow := reading != health.Hurried && int64(p.at) >= r.lastSuccess.Load() && r.extend(&r.failures, now)
+	switch {
+	case !r.mayBeSetAside():
+	case clearlyWorse:
+		r.setAsideAsOutlier(now)
+	case inARow:
+		r.setAside(true)
+	}
+}
+
+// noteDuration brings every replica back if those in service show strain. A sick replica loses its own share of the
+// calls, but if its siblings cannot carry that share, then all the calls time out in their queues.
+func (p pick) noteDuration(reading health.Reading, allowed, now time.Duration) {
+	s := p.replica.set
+	if p.replica.Aside() || !s.strain.Note(reading, s.epoch.Add(p.at), allowed, now-p.at) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.bringBackUntil(func() bool { return s.readyAside == 0 })
 }
 
 // lengthenInterval follows a failed probe. It needs mu.
@@ -83,20 +120,40 @@ func (p pick) endAfterResponse(reading health.Reading) {
 	}
 	// Such a replica passes every probe, and is then set aside anew by its next break. So the interval must
 	// grow with the streak, or the probes would stay 100 ms apart.
-	if r.fail(&r.breaks, now); r.Aside() {
+	r.set.failuresInService++
+	if r.extend(&r.breaks, now) && r.mayBeSetAside() {
+		r.setAside(true)
 		failedProbes := int(r.breaks.length.Load() - failuresToSetAside)
 		r.interval = clock.Backoff{Base: firstInterval, Max: longestInterval}.Delay(failedProbes+1, 0)
 		r.nextProbe = now + r.interval
 	}
 }
 
-// responded notes a sign of health, which brings the replica back if it was set aside.
-func (r *Replica) responded() {
-	if r.lastSuccess.Store(int64(r.set.now())); !r.failures.running() && !r.Aside() {
+// answered notes a sign of health, which brings the replica back if it was set aside.
+func (p pick) answered(reading health.Reading, allowed time.Duration) {
+	r, s := p.replica, p.replica.set
+	now := s.now()
+	p.noteDuration(reading, allowed, now)
+	s.answers.Add(1)
+	r.answers.Add(1)
+	r.waiting.answeredAt.Store(r.waiting.sent.Load())
+	if reading == health.Succeeded && allowed > 0 {
+		n := s.successes.Add(1)
+		// Two successes at once may lose an update, which hardly moves the mean.
+		mean := s.meanTime.Load()
+		s.meanTime.Store(mean + (int64(now-p.at)-mean)/int64(min(n, meanOver)))
+		s.latestSuccessBegan.Store(max(s.latestSuccessBegan.Load(), int64(p.at)))
+	}
+	r.lastSuccess.Store(int64(now))
+	if last := s.lastToAnswer[0].Load(); last != r {
+		s.lastToAnswer[0].Store(r)
+		s.lastToAnswer[1].Store(last)
+	}
+	if !r.failures.running() && !r.Aside() {
 		return
 	}
-	r.set.mu.Lock()
-	defer r.set.mu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	r.failures.length.Store(0)
 	r.setAside(false)
 }
@@ -110,27 +167,20 @@ func (r *Replica) endBreaks() {
 	r.breaks.length.Store(0)
 }
 
-// fail extends one of the replica's streaks, and sets the replica aside if that is now due. It needs mu.
-func (r *Replica) fail(s *streak, now time.Duration) {
-	r.set.failuresInService++
+// extend adds a failure to one of the replica's streaks, and reports whether that is now a reason to set it aside.
+// It is none unless another replica has answered since the streak began, and has not failed since that. The whole
+// dependency is otherwise in trouble, and no choice of replica would help. It needs mu.
+func (r *Replica) extend(s *streak, now time.Duration) bool {
 	n := s.length.Add(1)
 	if n == 1 {
 		s.since = now
 	}
-	if n >= failuresToSetAside && r.readyConns > 0 && r.set.maySetAside(1) && r.set.oneIsWell(s.since) {
-		r.setAside(true)
+	// Asking only the last other replica to answer keeps the cost of a failure the same for any number of them.
+	other := r.set.lastToAnswer[0].Load()
+	if other == r {
+		other = r.set.lastToAnswer[1].Load()
 	}
-}
-
-// oneIsWell reports whether a replica has succeeded since the given time, and has not failed since that.
-// If none has, the whole dependency is in trouble, and no choice of replica would help. It needs mu.
-func (s *Set) oneIsWell(since time.Duration) bool {
-	for _, r := range s.byAddress {
-		if !r.failures.running() && !r.breaks.running() && r.lastSuccess.Load() >= int64(since) {
-			return true
-		}
-	}
-	return false
+	return n >= failuresToSetAside && other != nil && !other.failures.running() && !other.breaks.running() && other.lastSuccess.Load() >= int64(s.since)
 }
 
 // claimProbe returns the number of a probe that has been due for at least lateBy, or zero. No other is then

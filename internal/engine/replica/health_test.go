@@ -17,7 +17,7 @@ import (
 )
 
 func threeReplicas() (replicas [3]*Replica) {
-	set := NewSet()
+	set := NewSet(nil)
 	for i := range replicas {
 		replicas[i] = set.Add(strconv.Itoa(i))
 		replicas[i].SetReady(true)

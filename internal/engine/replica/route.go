@@ -32,10 +32,18 @@ type Directions struct {
 	// Tried holds the addresses that the call's earlier attempts went to, the latest last.
 	Tried []string
 	// Pinned says that the attempt must go to the latest of them, or nowhere.
-	Pinned  bool
+	Pinned bool
+	// Last is the replica of the attempt before, if that was of this very call.
+	Last    *Replica
 	Probing Probing
-	// Timeout is how long the attempt can last, or zero if that is not known.
+	// Timeout is how long the attempt may wait for an answer, or zero if that has no limit. A stream may last longer.
 	Timeout time.Duration
+	// StillSending says that the attempt is a stream from the client, whose server may be waiting for more of it.
+	StillSending bool
+	// MoveWithin is for how long the attempt may be taken from a silent replica, or zero if no other could replace it.
+	MoveWithin time.Duration
+	// Attempt is what a move cancels.
+	Attempt interface{ Cancel() }
 }
 
 // A Route links one attempt to the balancer. Its Directions are set before the attempt is sent, and its
@@ -46,6 +54,8 @@ type Route struct {
 	mu                        sync.Mutex
 	pick                      pick
 	responded, ended, pinLost bool
+	moved                     bool
+	waiter                    waiter
 }
 
 // RouteKey is the context key under which an attempt holds its *Route.
@@ -93,7 +103,7 @@ func (r *Route) TryProbe(to *Replica) bool {
 		lateBy = overdue
 	}
 	limit := longestInterval
-	if r.Timeout > 0 {
+	if r.isAwaited() {
 		// An attempt that times out is reported a moment after its deadline.
 		limit = clock.Add(r.Timeout, firstInterval)
 	}
@@ -114,9 +124,33 @@ func (r *Route) begin(p pick) {
 	earlier := r.pick
 	r.pick = p
 	r.mu.Unlock()
-	if earlier.probe != 0 {
-		earlier.end(health.Abandoned)
+	if r.isAwaited() {
+		if earlier.replica != nil {
+			earlier.replica.stopAwaiting(r)
+		}
+		p.replica.await(r, p)
 	}
+	if earlier.probe != 0 {
+		earlier.end(health.Abandoned, 0)
+	}
+}
+
+// isAwaited reports whether the attempt belongs on its replica's waitList.
+func (r *Route) isAwaited() bool { return r.Timeout > 0 && !r.StillSending }
+
+// move ends an attempt that is waiting at a silent replica.
+func (r *Route) move() {
+	r.mu.Lock()
+	r.moved = true
+	r.mu.Unlock()
+	r.Attempt.Cancel()
+}
+
+// Moved reports whether the attempt was cancelled so that its call can try another replica.
+func (r *Route) Moved() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.moved
 }
 
 // LosePin notes that the attempt was not sent, because the replica that it is pinned to is gone.
@@ -154,11 +188,12 @@ func (r *Route) TriedSoFar() []string {
 // stream's End may be hours away.
 func (r *Route) Responded() {
 	r.mu.Lock()
-	to := r.pick.replica
+	p := r.pick
 	r.responded = true
 	r.mu.Unlock()
-	if to != nil {
-		to.responded()
+	if p.replica != nil {
+		p.replica.stopAwaiting(r)
+		p.answered(health.Succeeded, r.Timeout)
 	}
 }
 
@@ -172,8 +207,11 @@ func (r *Route) End(reading health.Reading) {
 	case p.replica == nil, again:
 	case responded:
 		p.endAfterResponse(reading)
+	case r.isAwaited():
+		p.replica.stopAwaiting(r)
+		fallthrough
 	default:
-		p.end(reading)
+		p.end(reading, r.Timeout)
 	}
 }
 

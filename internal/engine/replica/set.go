@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/retrybudget/retrybudget/internal/health"
 )
 
 const (
@@ -16,6 +18,8 @@ const (
 	failuresToSetAside = 5
 	// A replica that is set aside is probed at intervals that grow from the first to the longest.
 	firstInterval, longestInterval = 100 * time.Millisecond, 5 * time.Second
+	// meanOver is about how many successes the mean time of an answer is taken over.
+	meanOver = 32
 	// overdue is how long a probe waits for a call that can be retried, before it takes any call.
 	overdue = 500 * time.Millisecond
 	// A stream that fails after it has lasted this long was no sign of sickness: every connection ends some day.
@@ -23,12 +27,22 @@ const (
 )
 
 // A Set is the replicas of one connection. It is safe for concurrent use. While they are all healthy,
-// neither a pick nor a success takes its lock.
+// neither a pick nor a success takes its lock. An attempt takes only that of its own replica's waitList.
 type Set struct {
+	owner Owner
 	// Times in a Set count from its epoch, so that they fit in an atomic.
 	epoch      time.Time
 	size       atomic.Int32
 	hasChanges atomic.Bool
+	// strain watches the replicas that are in service.
+	strain *health.Strain
+	// answers counts all the replicas' answers, and lastToAnswer holds the last two replicas that gave one.
+	answers      atomic.Uint64
+	lastToAnswer [2]atomic.Pointer[Replica]
+	// These describe the successes of attempts that had a deadline: their number, how long the recent ones took, and
+	// when the latest of them began.
+	successes                    atomic.Uint64
+	meanTime, latestSuccessBegan atomic.Int64
 
 	mu        sync.Mutex
 	byAddress map[string]*Replica
@@ -51,6 +65,8 @@ type Replica struct {
 	set     *Set
 
 	lastSuccess atomic.Int64
+	answers     atomic.Uint64
+	waiting     waitList
 	// failures counts the attempts that failed with no response, and breaks the streams that failed soon after
 	// one. A response ends a streak of the first kind only. They and aside change only under the Set's mu.
 	failures, breaks streak
@@ -62,12 +78,24 @@ type Replica struct {
 	nextProbe, interval time.Duration
 	// failuresSeen is what the Set's failuresInService was when interval was last set.
 	failuresSeen uint64
+	// broughtBack is when the replica last returned to service, and failuresInService counts its failures there.
+	broughtBack       time.Duration
+	failuresInService uint64
+	comparison        comparison
 	// probes counts the probes, so that the late end of one that has lapsed is not taken for that of the next.
 	probes int
 }
 
+// An Owner is the balancer that keeps a Set.
+type Owner interface{ Closed() bool }
+
+// Owner returns the balancer that has the replica. One connection can have several, as when xDS gives each zone its own.
+func (r *Replica) Owner() Owner { return r.set.owner }
+
 // NewSet returns a Set with no replicas.
-func NewSet() *Set { return &Set{epoch: time.Now(), byAddress: make(map[string]*Replica)} }
+func NewSet(owner Owner) *Set {
+	return &Set{owner: owner, epoch: time.Now(), strain: health.NewStrain(), byAddress: make(map[string]*Replica)}
+}
 
 func (s *Set) now() time.Duration { return time.Since(s.epoch) }
 
@@ -97,6 +125,8 @@ func (r *Replica) Remove() {
 	if r.conns--; r.conns == 0 {
 		delete(s.byAddress, r.Address)
 		s.size.Add(-1)
+		s.lastToAnswer[0].CompareAndSwap(r, nil)
+		s.lastToAnswer[1].CompareAndSwap(r, nil)
 	}
 }
 
@@ -115,12 +145,17 @@ func (r *Replica) SetReady(ready bool) {
 	r.count(+1)
 
 	// With fewer healthy replicas left, some that were set aside must help to carry the load.
-	for _, other := range s.byAddress {
-		if s.maySetAside(0) {
-			break
+	s.bringBackUntil(func() bool { return s.withinLimit(0) })
+}
+
+// bringBackUntil needs mu.
+func (s *Set) bringBackUntil(enough func() bool) {
+	for _, r := range s.byAddress {
+		if enough() {
+			return
 		}
-		if other.readyConns > 0 {
-			other.setAside(false)
+		if r.readyConns > 0 {
+			r.setAside(false)
 		}
 	}
 }
@@ -135,8 +170,13 @@ func (r *Replica) count(n int) {
 	}
 }
 
-// maySetAside reports whether n more would keep those set aside within two thirds. It needs mu.
-func (s *Set) maySetAside(n int) bool { return 3*(s.readyAside+n) <= 2*s.ready }
+// withinLimit reports whether n more would keep those set aside within two thirds. It needs mu.
+func (s *Set) withinLimit(n int) bool { return 3*(s.readyAside+n) <= 2*s.ready }
+
+// mayBeSetAside reports whether the replica is in service, and the others can do without it. It needs mu.
+func (r *Replica) mayBeSetAside() bool {
+	return !r.Aside() && r.readyConns > 0 && r.set.withinLimit(1) && !r.set.strain.Strained(time.Now())
+}
 
 // setAside needs mu.
 func (r *Replica) setAside(aside bool) {
@@ -146,8 +186,11 @@ func (r *Replica) setAside(aside bool) {
 	r.count(-1)
 	r.aside.Store(aside)
 	r.count(+1)
-	r.interval, r.nextProbe = firstInterval, r.set.now()+firstInterval
-	r.failuresSeen = r.set.failuresInService
+	if now := r.set.now(); aside {
+		r.interval, r.nextProbe, r.failuresSeen = firstInterval, now+firstInterval, r.set.failuresInService
+	} else {
+		r.broughtBack = now
+	}
 	r.set.changes = append(r.set.changes, Change{r.Address, aside})
 	r.set.hasChanges.Store(true)
 }

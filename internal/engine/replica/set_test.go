@@ -10,7 +10,7 @@ import (
 )
 
 func TestAHealthyReplicaNeedsNoSharedLock(t *testing.T) {
-	set := NewSet()
+	set := NewSet(nil)
 	to := set.Add("a")
 	set.mu.Lock()
 	defer set.mu.Unlock()

@@ -1,0 +1,99 @@
+package replicas_test
+
+import (
+	"context"
+	"math/rand/v2"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/interceptor/failover"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
+	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/world"
+	"github.com/retrybudget/retrybudget/policy"
+	"github.com/retrybudget/retrybudget/proto/testsvc"
+)
+
+var within5s = policy.Within(5 * time.Second)
+
+func TestATenantOverItsQuotaSetsNoReplicaAside(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := setup{replicas: 6, dial: withFailover, server: func() []grpc.ServerOption { return signals(t) }}.start(t)
+		for _, r := range f.replicas {
+			r.service.OnGet = func(_ context.Context, req *testsvc.GetRequest) (*testsvc.GetResponse, error) {
+				if time.Sleep(5 * ms); req.GetId() == "greedy" {
+					return nil, status.Error(codes.ResourceExhausted, "over quota")
+				}
+				return new(testsvc.GetResponse), nil
+			}
+		}
+		var calls atomic.Uint64
+		traffic(10*time.Second, func() error {
+			if rand.New(rand.NewPCG(calls.Add(1), 0)).IntN(10) > 0 {
+				_, err := f.Get(t.Context(), &testsvc.GetRequest{Id: "greedy"})
+				return err
+			}
+			began := time.Now()
+			assert.NoError(t, get(t.Context(), f))
+			assert.Equal(t, 5*ms, time.Since(began))
+			return nil
+		})
+		assert.Empty(t, f.changes)
+	})
+}
+
+func TestFailoverDoesNotOverloadTheReplicasThatAreLeft(t *testing.T) {
+	underrace.Skip(t)
+	alone := scenario.Stack{
+		Dial:   func() []grpc.DialOption { return []grpc.DialOption{rig.RoundRobin} },
+		Server: func() []grpc.ServerOption { return nil },
+	}
+	for name, b := range map[string]policy.Budget{"Within": within5s, "WebRequest": web()} {
+		for _, whenFull := range []world.WhenFull{world.DropsAbandoned, world.WorksOnAbandoned} {
+			for _, deadline := range []time.Duration{500 * ms, 5 * time.Second} {
+				for _, clients := range []int{1, 8} {
+					// Three replicas of two workers can answer 120 calls a second, and get 96.
+					w := world.World{
+						Replicas: 3, Clients: clients, Work: world.Reads, Median: 50 * ms, Spread: 0.2, Deadline: deadline,
+						Calls: 96 * 62, Burst: 1, Length: 62 * time.Second, Workers: 2, Busy: 0.8, WhenFull: whenFull,
+						Fault: world.OneFails, FaultFrom: 2 * time.Second, FaultUntil: 62 * time.Second,
+					}
+					bubble(t, name+", "+string(whenFull)+", "+deadline.String()+", clients "+strconv.Itoa(clients), func(t *testing.T) {
+						got, want := w.Run(t, stackOf(t, b, failover.DialOption())).Success(), w.Run(t, alone).Success()
+						t.Logf("%.1f%%; alone %.1f%%", got, want)
+						assert.GreaterOrEqual(t, got, want)
+					})
+				}
+			}
+		}
+	}
+}
+
+func TestAReplicaThatFailsHalfItsCallsIsSetAside(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := setup{budget: web(func(b *policy.Budget) { b.DefaultSafety = policy.Unsafe }), dial: withFailover}.start(t)
+		var arrivals atomic.Uint64
+		f.replicas[0].service.OnCharge = func(context.Context, *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+			if rand.New(rand.NewPCG(arrivals.Add(1), 0)).IntN(2) == 0 {
+				return nil, errDown
+			}
+			return new(testsvc.ChargeResponse), nil
+		}
+		assert.LessOrEqual(t, traffic(10*time.Second, func() error { return pay(t.Context(), f, "a") }), 1000*5/100)
+
+		f.replicas[0].service.OnCharge = nil
+		traffic(10*time.Second, func() error { return pay(t.Context(), f, "a") })
+		before := f.arrivals(rig.Charge)[0]
+		traffic(3*time.Second, func() error { return pay(t.Context(), f, "a") })
+		assert.Equal(t, 100, f.arrivals(rig.Charge)[0]-before, "it has its share again once it is well")
+	})
+}
