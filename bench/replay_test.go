@@ -33,7 +33,7 @@ func TestReplay(t *testing.T) {
 				fmt.Fprintf(&load, "%6.2f×", tenth.Load())
 			}
 			fmt.Printf("%s\n%s\n%s", &success, &load, &s)
-			if len(s.decisions) > 0 {
+			if lib.ours {
 				assert.InDelta(t, got.Success(), lib.visit(t, w, policy.Observer{}).Success(), 1, "%s ends differently in a second run", lib.name)
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -34,12 +35,25 @@ type league struct {
 	libraries []library
 	// includes chooses the worlds that the table is about. Nil is all of them.
 	includes func(world.World) bool
+	// bounded fails the test if our harm is over the bound.
+	bounded bool
 }
 
 func leagues() []league {
+	within, pausing := policy.Within(world.LongestDeadline), web
+	pausing.MaxPause = 300 * time.Millisecond
+	webBudgets := []library{oursOverGRPC("WebRequest", web, withFailover), oursOverGRPC("WebRequest, MaxPause", pausing, withFailover)}
+	// A preset is for users who know their latencies. This median is a thirtieth of the shortest attempt timeout.
+	quick := func(w world.World) bool { return w.Median <= 50*time.Millisecond }
 	return []league{
-		{name: "grpc", libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("retrybudget", web, withFailover)}},
-		{name: "http", libraries: []library{plainHTTP, oursOverHTTP("retrybudget", web)}},
+		{name: "grpc", bounded: true, libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("Within", within, withFailover)}},
+		{name: "presets", bounded: true, includes: quick, libraries: []library{
+			noRetries, oursOverGRPC("MessageHandler", policy.MessageHandler(), withFailover),
+			oursOverGRPC("ScheduledJob", policy.ScheduledJob(), withFailover), oursOverGRPC("CommandLine", policy.CommandLine(), withFailover),
+		}},
+		{name: "web", includes: quick, libraries: append([]library{noRetries, onlyTimeout(web.AttemptTimeout)}, webBudgets...)},
+		{name: "do", bounded: true, includes: func(w world.World) bool { return w.Work == world.Reads }, libraries: []library{noRetries, oursByDo("Within, by Do", within)}},
+		{name: "http", libraries: []library{plainHTTP, oursOverHTTP("Within, over HTTP", within)}},
 	}
 }
 
@@ -69,9 +83,23 @@ func TestWorlds(t *testing.T) {
 			standings := l.play(t, worlds)
 			fmt.Printf("\n%s: %d worlds\n\n%s", l.name, len(worlds), standingsTable(standings))
 			for _, s := range standings {
-				assert.Zero(t, s.repeated, "%s repeated a write", s.name)
+				if s.ours {
+					s.report(t, l.bounded)
+				}
 			}
 		})
+	}
+}
+
+// report prints the worlds that harm one of our libraries. At most one in a hundred may, and none severely.
+func (s *standing) report(t *testing.T, bounded bool) {
+	for _, loss := range s.losses {
+		fmt.Printf("\n%s: %s\n", s.name, loss)
+	}
+	assert.Zero(t, s.repeated, "%s repeated a write", s.name)
+	if bounded {
+		assert.LessOrEqual(t, len(s.losses), s.worlds/100, "%s is harmed in too many worlds", s.name)
+		assert.Zero(t, s.severe, "%s is harmed severely", s.name)
 	}
 }
 
@@ -98,7 +126,7 @@ func (l league) play(t *testing.T, worlds []world.World) []standing {
 
 	standings := make([]standing, len(l.libraries))
 	for j, lib := range l.libraries {
-		standings[j].name = lib.name
+		standings[j].name, standings[j].ours = lib.name, lib.ours
 		for i, w := range worlds {
 			standings[j].add(w, results[i][j], results[i][0])
 		}
@@ -114,6 +142,7 @@ func (lib library) visit(t *testing.T, w world.World, o policy.Observer) (result
 // A standing adds up one library's results. Each world counts the same, however many calls it has.
 type standing struct {
 	name                         string
+	ours                         bool
 	worlds, severe, repeated     int
 	success, gain, load, highest float64
 	// losses describes the worlds that harm it.

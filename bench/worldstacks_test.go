@@ -26,6 +26,7 @@ import (
 // A library is one way to retry, or not to.
 type library struct {
 	name string
+	ours bool
 	// run gives ours the observer, so that a replay can tell what it decided.
 	run func(*testing.T, world.World, policy.Observer) world.Result
 }
@@ -50,13 +51,13 @@ var (
 	grpcThrottled = stock("grpc-go, throttled", serviceConfig(throttling+retriedReads+","+roundRobin))
 	grpcMiddle    = stock("go-grpc-middleware", append(middlewareOnReads(), serviceConfig(roundRobin))...)
 
-	plainHTTP = library{"net/http", func(t *testing.T, w world.World, _ policy.Observer) world.Result {
+	plainHTTP = library{"net/http", false, func(t *testing.T, w world.World, _ policy.Observer) world.Result {
 		return w.RunHTTP(t, scenario.HTTPStack{Transport: func(base http.RoundTripper) http.RoundTripper { return base }})
 	}}
 )
 
 func stock(name string, opts ...grpc.DialOption) library {
-	return library{name, func(t *testing.T, w world.World, _ policy.Observer) world.Result {
+	return library{name, false, func(t *testing.T, w world.World, _ policy.Observer) world.Result {
 		return w.Run(t, peer(name, func() []grpc.DialOption { return opts }).Stack)
 	}}
 }
@@ -84,7 +85,7 @@ func onReads(retrying grpc.UnaryClientInterceptor) grpc.DialOption {
 // oursOverGRPC has NewServer on every server, and takes each write for Confirmed, as the README does.
 func oursOverGRPC(name string, b policy.Budget, balancing string) library {
 	b.DefaultSafety = policy.Confirmed
-	return library{name, func(t *testing.T, w world.World, o policy.Observer) world.Result {
+	return library{name, true, func(t *testing.T, w world.World, o policy.Observer) world.Result {
 		stack := own(name, b).Stack
 		stack.Dial = func() []grpc.DialOption {
 			return must(interceptor.New(b, interceptor.WithLogger(quiet), interceptor.WithObserver(o))).DialOptions(serviceConfig(balancing))
@@ -95,7 +96,7 @@ func oursOverGRPC(name string, b policy.Budget, balancing string) library {
 
 // oursByDo runs each unary read in a Do, on a connection that has no interceptor of ours.
 func oursByDo(name string, b policy.Budget) library {
-	return library{name, func(t *testing.T, w world.World, o policy.Observer) world.Result {
+	return library{name, true, func(t *testing.T, w world.World, o policy.Observer) world.Result {
 		return w.Run(t, peer(name, func() []grpc.DialOption {
 			retrier := must(policy.NewRetrier(b, policy.WithLogger(quiet), policy.WithObserver(o)))
 			do := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
@@ -107,7 +108,7 @@ func oursByDo(name string, b policy.Budget) library {
 }
 
 func oursOverHTTP(name string, b policy.Budget) library {
-	return library{name, func(t *testing.T, w world.World, o policy.Observer) world.Result {
+	return library{name, true, func(t *testing.T, w world.World, o policy.Observer) world.Result {
 		return w.RunHTTP(t, scenario.HTTPStack{
 			Transport: func(base http.RoundTripper) http.RoundTripper {
 				return must(httpretry.NewTransport(b, base, httpretry.WithLogger(quiet), httpretry.WithObserver(o)))
