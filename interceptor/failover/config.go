@@ -10,13 +10,27 @@ import (
 	"google.golang.org/grpc/serviceconfig"
 )
 
+// A config names the child policy that does the balancing, and holds that policy's own config.
 type config struct {
 	serviceconfig.LoadBalancingConfig
 	child       balancer.Builder
 	childConfig serviceconfig.LoadBalancingConfig
+	// childText is the JSON that childConfig was parsed from.
+	childText json.RawMessage
 }
 
-func defaultConfig() *config { return &config{child: balancer.Get(roundrobin.Name)} }
+func defaultConfig() *config {
+	return &config{child: balancer.Get(roundrobin.Name), childText: json.RawMessage("{}")}
+}
+
+// MarshalJSON writes the config in the form that ParseConfig reads. Under xDS, grpc-go marshals a parsed config
+// and parses it again on the way to the balancer. Without this method the unexported fields would be dropped,
+// and the child would silently become round_robin.
+//
+// It writes the child's original text, because the child's parsed config may not survive marshaling either.
+func (c *config) MarshalJSON() ([]byte, error) {
+	return json.Marshal(map[string][]map[string]json.RawMessage{"childPolicy": {{c.child.Name(): c.childText}}})
+}
 
 // ParseConfig ignores fields that it does not know, as gRPC requires of every policy.
 func (builder) ParseConfig(text json.RawMessage) (serviceconfig.LoadBalancingConfig, error) {
@@ -50,7 +64,7 @@ func parseChild(child balancer.Builder, text json.RawMessage) (serviceconfig.Loa
 	if child.Name() == Name {
 		return nil, errors.New(Name + " cannot be its own child")
 	}
-	c := &config{child: child}
+	c := &config{child: child, childText: text}
 	if parser, ok := child.(balancer.ConfigParser); ok {
 		var err error
 		if c.childConfig, err = parser.ParseConfig(text); err != nil {
