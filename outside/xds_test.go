@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -215,4 +217,42 @@ func TestXDSZoneWeightsAreIgnoredWithoutAChildPolicy(t *testing.T) {
 		"@type": "type.googleapis.com/xds.type.v3.TypedStruct", "typeUrl": "type.googleapis.com/retrybudget_failover", "value": {}
 	}}}]}`), balancing))
 	assertShares(t, balancing, 33, 33, 33)
+}
+
+const withinZones = "Failover within each zone"
+
+func TestXDSZoneWeightsHoldAboveNestedFailover(t *testing.T) {
+	assertShares(t, documentedPolicy(t, withinZones), 5, 90, 5)
+}
+
+func TestXDSNestedFailoverAvoidsATriedReplicaWithinItsZone(t *testing.T) {
+	zones := startZones(t, 2, 5, 90, 5)
+	b := patient()
+	b.MaxAttempts = 2
+	c := dialZones(t, b, documentedPolicy(t, withinZones), zones)
+	sick := zones[1].replicas[0]
+	before := len(sick.Arrivals(rig.Get))
+	sick.Always(rig.Get, unavailable)
+
+	// The calls run together, since round_robin alone would give a lone call's retry the next replica.
+	var calls sync.WaitGroup
+	for range 20 {
+		calls.Go(func() { assert.NoError(t, get(t.Context(), c)) })
+	}
+	calls.Wait()
+	assert.Greater(t, len(sick.Arrivals(rig.Get)), before, "no call met the fault")
+}
+
+func TestXDSNestedFailoverDoesNotSteerARetryToAnotherZone(t *testing.T) {
+	zones := startZones(t, 1, 5, 90, 5)
+	c := dialZones(t, patient(), documentedPolicy(t, withinZones), zones)
+	sick := zones[1].replicas[0]
+	sick.Always(rig.Get, unavailable)
+
+	for range 20 {
+		_ = get(t.Context(), c) // Most calls fail, since each attempt picks its zone by weight.
+	}
+	assert.True(t, slices.ContainsFunc(sick.Arrivals(rig.Get), func(a retrytest.Arrival) bool {
+		return len(a.Metadata.Get("grpc-previous-rpc-attempts")) > 0
+	}), "no retry went to the sick zone")
 }
