@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -255,4 +256,41 @@ func TestXDSNestedFailoverDoesNotSteerARetryToAnotherZone(t *testing.T) {
 	assert.True(t, slices.ContainsFunc(sick.Arrivals(rig.Get), func(a retrytest.Arrival) bool {
 		return len(a.Metadata.Get("grpc-previous-rpc-attempts")) > 0
 	}), "no retry went to the sick zone")
+}
+
+// Only the replica that ran a write has its key, so the retry must return there, whichever zone is picked for it.
+func TestXDSSlowKeyedWritesSucceedWithOneEffectEach(t *testing.T) {
+	const writes, attemptTimeout = 20, 2 * time.Second
+	for _, heading := range []string{acrossZones, withinZones} {
+		t.Run(heading, func(t *testing.T) {
+			var effects [writes]atomic.Int32
+			// With equal weights, two retries in three are picked by a zone that does not have their replica.
+			zones := startZones(t, 1, 1, 1, 1)
+			for _, z := range zones {
+				z.replicas[0].service.OnCharge = func(_ context.Context, req *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+					effects[req.GetAmountCents()].Add(1)
+					// The write just outlasts its first attempt, which leaves a busy machine most of the second.
+					time.Sleep(attemptTimeout + 200*time.Millisecond)
+					return &testsvc.ChargeResponse{AmountCents: req.GetAmountCents()}, nil
+				}
+			}
+			b := patient()
+			b.AttemptTimeout = attemptTimeout
+			c := dialZones(t, b, documentedPolicy(t, heading), zones)
+
+			var calls sync.WaitGroup
+			for i := range int64(writes) {
+				calls.Go(func() {
+					resp, err := c.Charge(t.Context(), &testsvc.ChargeRequest{AmountCents: i})
+					if assert.NoError(t, err, "write %d", i) {
+						assert.Equal(t, i, resp.GetAmountCents())
+					}
+				})
+			}
+			calls.Wait()
+			for i := range effects {
+				assert.EqualValues(t, 1, effects[i].Load(), "effects of write %d", i)
+			}
+		})
+	}
 }
