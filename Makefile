@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
 MODULES := . bench outside
 
-.PHONY: test lint generate tidy clean-tree bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
+.PHONY: test lint generate tidy clean-tree worlds world bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
 
 test:
 	go test -race ./...
@@ -29,6 +29,15 @@ tidy:
 # Fails if generated code or a go.mod is out of date. It needs a tree with nothing uncommitted.
 clean-tree: generate tidy
 	@test -z "$$(git status --porcelain)" || { git status --short; git --no-pager diff; exit 1; }
+
+# make worlds WORLDS=1000 SEED=5001 prints the tables for those seeds. make world SEED=17 tells what happens in one.
+WORLDS := 100
+SEED   := 1
+worlds:
+	cd bench && go test -run TestWorlds -timeout 0 -worlds $(WORLDS) -seed $(SEED) -tables '$(TABLES)'
+
+world:
+	cd bench && go test -run TestReplay -seed $(SEED) -tables '$(or $(TABLES),grpc)'
 
 bench: bench-load bench-cost bench-processor
 

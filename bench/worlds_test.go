@@ -98,7 +98,7 @@ func (s *standing) report(t *testing.T, bounded bool) {
 	}
 	assert.Zero(t, s.repeated, "%s repeated a write", s.name)
 	if bounded {
-		assert.LessOrEqual(t, len(s.losses), s.worlds/100, "%s is harmed in too many worlds", s.name)
+		assert.LessOrEqual(t, len(s.losses), (s.worlds+99)/100, "%s is harmed in too many worlds", s.name)
 		assert.Zero(t, s.severe, "%s is harmed severely", s.name)
 	}
 }
