@@ -7,6 +7,7 @@ import (
 	"io"
 	"log"
 	"net"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -86,9 +87,8 @@ func serveAndCharge() error {
 	addr := listen(server)
 	defer server.Stop()
 
-	budget := policy.WebRequest()           // 3 attempts of 1.5 s within 5 s
-	budget.DefaultSafety = policy.Confirmed // Retry a write only if it cannot run twice.
-	retry, err := interceptor.New(budget)
+	// Make up to 3 attempts within 5 s, and retry a write only if it cannot run twice.
+	retry, err := interceptor.New(policy.Within(5 * time.Second))
 	if err != nil {
 		return err
 	}

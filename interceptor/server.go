@@ -24,9 +24,9 @@ import (
 //
 // A Server is stalled once five unary requests in a row have outlived their callers. Until a request
 // succeeds in time, it then answers retries with Unavailable and a stop signal, without running them. The stall
-// also ends with an answer such as NotFound, or a minute after the last late handler returned.
+// also ends with an answer such as NotFound, when no unary request is in hand, or a minute after the last late handler returned.
 //
-// Health checks and streams never count towards a stall, although a stream's retries are refused too. Nor does a
+// Health checks and streams never count towards a stall, although a stream's retries are refused for its first minute. Nor does a
 // request that is cancelled with over half its time left, as the loser of a hedge is. A deduplicated write that
 // runs on without its caller counts only once it has taken four times as long as that caller allowed.
 //

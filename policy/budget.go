@@ -34,7 +34,8 @@ type Budget struct {
 	// only setting that an Update also applies to the calls and streams in flight.
 	RetriesOff bool
 
-	// The wait before retry n is min(MaxDelay, BaseDelay × Factor^(n-1)), give or take 30%.
+	// The wait before retry n is min(MaxDelay, BaseDelay × Factor^(n-1)), give or take 30%. After
+	// ResourceExhausted or HTTP 429 it may be as long as the next one, to spread out a burst.
 	BaseDelay, MaxDelay time.Duration
 	// Factor is at least 1. Zero means 2.
 	Factor float64
@@ -42,8 +43,9 @@ type Budget struct {
 	// time that the call began with. Without it, a wait that does not fit ends the call.
 	ShrinkDelays bool
 	// MaxPause is how long a call may wait, in all, instead of sending while the dependency is down: that is,
-	// once five attempts in a row, over at least a second, have failed retryably. One call at a time is sent as a
-	// probe. A pause uses no attempt, and ends with Total or the caller's deadline. Zero never pauses.
+	// once five attempts in a row, over at least a second, have failed retryably, in calls that began after its
+	// last answer. ResourceExhausted counts as an answer. One call at a time is sent as a probe.
+	// A pause uses no attempt, and ends with Total or the caller's deadline. Zero never pauses.
 	MaxPause time.Duration
 
 	// RetryOn lists the retryable codes. Nil means Unavailable, ResourceExhausted and DeadlineExceeded.
@@ -86,8 +88,9 @@ type Budget struct {
 }
 
 // An Allowance is a bucket of tokens that retries are paid from, so that an outage does not multiply
-// the load. A retry that succeeds gets its token back, unless it followed a sign of overload, such as a
-// timeout, with no hint from the server. One that escapes a dead replica gets it back too.
+// the load. A retry that succeeds gets its token back, unless it followed a timeout or a proxy's
+// shedding, with no hint from the server. One that escapes a dead replica gets it back too.
+// Retries after ResourceExhausted or HTTP 429 have a second bucket, whose successes earn two fifths as much.
 // The zero value is on, with the defaults.
 type Allowance struct {
 	// Tokens is the size of the bucket, at least 2. Zero means 50.
@@ -96,7 +99,7 @@ type Allowance struct {
 	PerSuccess float64
 	// PerSecond is what time earns. Zero means 0.1.
 	PerSecond float64
-	// Disabled makes every retry free.
+	// Disabled makes every retry free, even while answers are slow enough to show a queue at the servers.
 	Disabled bool
 }
 

@@ -23,7 +23,8 @@ const (
 	// OutcomeFailed is a retryable failure, or an error that no server sent, such as a proxy's reset.
 	// It is the one to alert on.
 	OutcomeFailed Outcome = "failed"
-	// OutcomeCanceled says that the caller stopped waiting, or that another attempt won.
+	// OutcomeCanceled says that the caller stopped waiting with over a tenth of the attempt's time left, or that
+	// another attempt won.
 	OutcomeCanceled Outcome = "canceled"
 )
 
@@ -64,7 +65,7 @@ const (
 	ReasonAttemptsUsed   Reason = "attempts_used"   // no attempt is left
 	ReasonTimeUsed       Reason = "time_used"       // the time is up, or too short for the back-off
 	ReasonHintTooLong    Reason = "hint_too_long"   // the server's hint does not fit
-	ReasonThrottled      Reason = "throttled"       // the call's share of the allowance is empty
+	ReasonThrottled      Reason = "throttled"       // the call's share of the allowance is empty, or the servers are falling behind
 	ReasonUnreachable    Reason = "unreachable"     // dialling has failed for longer than Total
 	ReasonDependencyDown Reason = "dependency_down" // the dependency stayed down for as long as the call could pause
 )

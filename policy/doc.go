@@ -12,10 +12,8 @@
 // docs/outages.md explains [Budget.MaxPause]. These are its finer points:
 //   - All the calls of one [Retrier] share one view of the dependency. If a Do makes calls on its own Retrier,
 //     their results count instead of its own, and they pause within its attempt timeout.
-//   - A timeout does not count as a failure if the caller gave the attempt less than a second and less than a tenth
-//     of AttemptTimeout.
-//   - Probes are BaseDelay apart, but at least 10 ms and at most a second. The call with the least to lose goes
-//     first. A probe that cannot connect uses no attempt.
+//   - Probes are BaseDelay apart, but at least 10 ms and at most a second. A call that has not been sent yet is
+//     chosen as the probe before one that is on its last attempt. A probe that cannot connect uses no attempt.
 //   - A stream that is in use and stays open for a second counts as an answer, unless its first response is being
 //     timed. So quiet streams to a hung server can make it seem to be back.
 //   - After the outage, at most 1,000 released calls are in flight. New calls do not queue behind them, and retries

@@ -31,7 +31,15 @@ func run(ctx context.Context, out *log.Logger) error {
 	}
 	defer stop()
 
-	retry, err := interceptor.New(policy.WebRequest(), // 3 attempts of 1.5 s within 5 s
+	budget := policy.Within(5 * time.Second) // up to 3 attempts within 5 s
+	// Within retries a write only once its server has shown a durable store. We know that this one deduplicates.
+	charges := budget
+	charges.Method, charges.Safety = testsvc.TestService_Charge_FullMethodName, policy.Keyed
+	budgets, err := policy.NewSet(budget, charges)
+	if err != nil {
+		return err
+	}
+	retry, err := interceptor.New(budgets,
 		interceptor.WithLogger(slog.New(slog.DiscardHandler)), // the observer tells the story instead
 		interceptor.WithObserver(policy.Observer{OnAttempt: func(_ context.Context, r policy.Record) {
 			out.Print(describe(r))

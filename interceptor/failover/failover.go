@@ -3,10 +3,13 @@
 // It wraps one of grpc-go's own policies, which still does the balancing. Failover only asks that policy to
 // pick again:
 //   - a retry, a hedge or a resume avoids the replicas that its call has tried;
-//   - a replica that fails five times in a row while another succeeds is set aside. It then gets one first
-//     attempt at a time, until one succeeds. The gap starts at 100 ms and doubles up to 5 s, but grows by
-//     only a quarter while the other replicas fail too;
-//   - at most two thirds of the replicas are set aside, and no call fails for want of a preferred one.
+//   - a replica that fails five times in a row while another answers is set aside, and so is one that fails clearly
+//     more often than the others. It then gets one first attempt at a time, until it answers one. The gap starts at
+//     100 ms and doubles up to 5 s, but grows by only a quarter while the other replicas fail too;
+//   - a replica that answers nothing while the others do is set aside without waiting for timeouts, and the attempts
+//     that it holds are cancelled and retried elsewhere, if that is safe;
+//   - at most two thirds of the replicas are set aside, and none while the others are falling behind. No call fails
+//     for want of a preferred one.
 //
 // A Keyed write that may have run on a replica with a memory store is retried on that replica only.
 //
@@ -14,8 +17,9 @@
 // observers. Other calls on the connection are balanced too, and avoid the replicas that are set aside.
 //
 // A call through a Client can set a replica aside with a retryable error, a timeout, a lost hedge, or a stream that
-// responds and then breaks within 5 s of its start. An answer such as NotFound counts as a success. Other errors,
-// such as Internal, and cancellations count as neither. If every replica is failing, none is set aside. Each
+// responds and then breaks within 5 s of its start. An error that is not retryable, such as NotFound or Internal,
+// counts as an answer. ResourceExhausted counts as neither, and nor does a cancellation, unless it comes in the last
+// tenth of the attempt's time. If every replica is failing, none is set aside. Each
 // connection judges its replicas by itself, and forgets when it goes idle.
 //
 // A probe is a real call, so failover prefers one that can be retried elsewhere. It uses a stream, an Unsafe write
