@@ -9,7 +9,7 @@ GEN_GRPC      := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 BIN := $(CURDIR)/.bin
 export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
-MODULES := . bench outside
+MODULES := . bench integration_test/outside
 
 .PHONY: test lint generate tidy clean-tree worlds world bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
 
@@ -61,7 +61,7 @@ grpc-js:
 	cd integration_test/grpcjs && npm ci --ignore-scripts --no-audit --no-fund && RETRYBUDGET_GRPC_JS=1 go test -race -count 1 .
 
 outside:
-	cd outside && go test -race ./...
+	cd integration_test/outside && go test -race ./...
 
 install-check:
 	.ci/install-check

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -11,12 +11,12 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/unserved"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

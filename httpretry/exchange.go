@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // An exchange is an HTTP request and its response's headers, as an engine.Exchange.

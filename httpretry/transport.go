@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

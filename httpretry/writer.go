@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // A responseWriter adds the pushback to a response, just before its headers go out.

@@ -6,8 +6,8 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/keyopt"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/run/keyopt"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
 // Key sends key as the call's idempotency key, in place of any in the outgoing metadata. Use it when

@@ -10,7 +10,7 @@ import (
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/selector"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
 // An Option configures [UnaryServerInterceptor].

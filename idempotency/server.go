@@ -11,11 +11,11 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
-	"github.com/retrybudget/retrybudget/internal/engine/stall"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/clock"
+	"github.com/retrybudget/retrybudget/internal/health/stall"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
 )
 
 // FinishWith is for the authors of stores: it lets a handler finish its record inside its own

@@ -12,8 +12,8 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/wire/message"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/keyopt"
+	"github.com/retrybudget/retrybudget/internal/run/keyopt"
 )
 
 // NoRetry gives the call one attempt. Its timeouts and its key stay.

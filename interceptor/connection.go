@@ -10,9 +10,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 // connections holds what a Client has learnt about each connection. Most never need an entry.

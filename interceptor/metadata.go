@@ -7,9 +7,9 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
 	"github.com/retrybudget/retrybudget/internal/engine/unserved"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // takeMetadata moves the keys and the retry signals from the call's outgoing metadata into req. Each

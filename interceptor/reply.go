@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
 // A replyTarget is the value that a caller wants a reply decoded into.

@@ -6,7 +6,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
 // Resume lets a server stream go on after a retryable failure, though it has delivered messages.

@@ -12,8 +12,8 @@ import (
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -7,8 +7,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/clock"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // A stopwatch is an attempt's timeout, counted only while the caller waits on the server.

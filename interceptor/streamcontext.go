@@ -3,7 +3,7 @@ package interceptor
 import (
 	"context"
 
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
 )
 
 // Context has the lifetime of the stream, and the values of the attempt, which grpc.PreparedMsg needs. It leaves

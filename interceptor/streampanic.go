@@ -6,7 +6,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
 // unary is the unary interceptor. It runs the engine's loop, which makes each attempt through a unaryCall.

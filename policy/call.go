@@ -6,11 +6,11 @@ import (
 	"errors"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/pause"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // A Call is the state machine of one call. It reads no clock and never sleeps: its driver takes each

@@ -3,8 +3,8 @@ package policy
 import (
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // Permanent wraps err to say that it is not worth retrying. [Do] stops on it, and when a handler returns

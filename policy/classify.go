@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 var defaultRetryOn = []codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded}

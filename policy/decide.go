@@ -6,11 +6,11 @@ import (
 	"errors"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // This file holds the rules that stop a retry or a hedge. (Which errors are retryable at all is in

@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/clock"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // A DoOption configures one call of [Do].

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // An Error is a retryable failure that was not retried further. status.Code and status.FromError

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // An interruption is what ended a wait early. The zero value is none.

@@ -9,10 +9,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // This file holds what a call's attempts tell later calls about the dependency's health.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 type httpError struct {

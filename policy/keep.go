@@ -6,11 +6,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // Keep is [Retrier.Do] for work that may last for weeks, such as a watch. It runs fn again whenever fn fails

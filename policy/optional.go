@@ -3,7 +3,7 @@ package policy
 import (
 	"context"
 
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
 )
 
 // Optional returns a context for calls that the work can do without, such as a lookup in a cache.

@@ -6,8 +6,8 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/pause"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/pause"
 )
 
 // This file holds what a call's attempts tell the gate about the dependency being down or back.

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/pause"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/health/pause"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // This file holds the two waits that depend on other calls: a pause while the dependency is down, and a

@@ -3,7 +3,7 @@ package policy
 import (
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
 // This file holds the rules that give a call attempts back, so that a resumed stream or a Keep can outlive

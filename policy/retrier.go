@@ -8,11 +8,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
-	"github.com/retrybudget/retrybudget/internal/engine/pause"
-	"github.com/retrybudget/retrybudget/internal/engine/peers"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/health/pause"
+	"github.com/retrybudget/retrybudget/internal/health/peers"
+	"github.com/retrybudget/retrybudget/internal/loglimit"
 )
 
 // A Retrier makes the decisions for one dependency: it holds the policy, the allowance that all its

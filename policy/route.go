@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // This file finds the budget of an HTTP request.

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/clock"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 // A Policy is the budgets of one dependency: a [Budget], a [*Set] or a [*Retrier].

@@ -4,8 +4,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/peers"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/peers"
 )
 
 // This file holds the parts of a Call's state. Every time in it counts from the start of the call.

@@ -12,10 +12,10 @@ import (
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 const (

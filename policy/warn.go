@@ -6,8 +6,8 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/loglimit"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 // warnings remembers what the log has been warned of.

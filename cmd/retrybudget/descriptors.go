@@ -12,8 +12,8 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // A catalog is the methods of some descriptor sets.

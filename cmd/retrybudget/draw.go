@@ -9,7 +9,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

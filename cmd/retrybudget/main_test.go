@@ -16,7 +16,7 @@ import (
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/types/descriptorpb"
 
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 

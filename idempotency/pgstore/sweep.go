@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
 const sweepBatch = 1000

@@ -23,9 +23,9 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/wire"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 	"github.com/retrybudget/retrybudget/proto/testsvc"

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/resolver"
 
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
 )
 
 // A failoverBalancer passes everything on to its child. It only watches the connections that the child

@@ -9,9 +9,9 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/fault"
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 // maxPicks bounds how often the child is asked for one attempt. A child that picks at random must be asked

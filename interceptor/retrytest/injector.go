@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
 // An Injector stands before a server's handlers. The zero value lets every call pass, and records it.

@@ -4,8 +4,8 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/retrybudget/retrybudget/internal/engine/loops"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
+	"github.com/retrybudget/retrybudget/internal/run/loops"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
 // DialFailures measures how long every dial of one server has failed, for policy.Failure.DownFor.

@@ -3,9 +3,9 @@ package engine
 import (
 	"errors"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/loops"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/run/loops"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

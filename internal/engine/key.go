@@ -9,9 +9,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

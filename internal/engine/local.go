@@ -6,8 +6,8 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // This file keeps a Keyed write safe on replicas that each have a store of their own. There, only the

@@ -8,7 +8,7 @@ import (
 	"time"
 	"weak"
 
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
 )
 
 // operationLife is twice the longest back-off that common SDKs use by default.

@@ -6,12 +6,12 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/allowance"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/loglimit"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
-	"github.com/retrybudget/retrybudget/internal/engine/stall"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health/allowance"
+	"github.com/retrybudget/retrybudget/internal/health/stall"
+	"github.com/retrybudget/retrybudget/internal/loglimit"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

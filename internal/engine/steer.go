@@ -4,8 +4,8 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // This file holds what the format has for HTTP dependencies.

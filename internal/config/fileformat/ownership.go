@@ -5,8 +5,8 @@ import (
 	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // An ownership is a guess at which dependency serves which service, since a file does not say.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
 // Pattern returns a method or a pattern as a Budget needs it, with its leading slash.

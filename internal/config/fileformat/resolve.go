@@ -4,7 +4,7 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

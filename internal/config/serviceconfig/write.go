@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
-	"github.com/retrybudget/retrybudget/internal/engine/match"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

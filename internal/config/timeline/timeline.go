@@ -4,7 +4,7 @@ package timeline
 import (
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/policy"
 )
 

@@ -9,10 +9,10 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
-	"github.com/retrybudget/retrybudget/internal/engine/layer"
-	"github.com/retrybudget/retrybudget/internal/engine/memo"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 // A servedStream is what grpc-go puts in a handler's context, and the deduplicator in its place.

@@ -7,7 +7,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // A Classified error carries its author's word on retrying. policy.Permanent, Temporary and RetryAfter make one.

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
 // patience is how long the bucket must keep refusing before that counts as an outage. A gap of the same

@@ -6,7 +6,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 type hasHTTPStatus interface {

@@ -4,7 +4,7 @@ package keyopt
 import (
 	"google.golang.org/grpc"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
 // An Option carries a caller's choice of key.

@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/replica"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
 // A Keeper is what the Run of a Keep's function has beyond that of a Do's.

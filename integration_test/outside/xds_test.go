@@ -40,7 +40,7 @@ import (
 // documentedPolicy returns the config under a heading of docs/xds.md, so that the page cannot drift from the tests.
 func documentedPolicy(t *testing.T, heading string) *clusterpb.LoadBalancingPolicy {
 	t.Helper()
-	block := regexp.MustCompile("(?s)## " + heading + "\n.*?```json\n(.*?)```").FindStringSubmatch(readFile(t, "../docs/xds.md"))
+	block := regexp.MustCompile("(?s)## " + heading + "\n.*?```json\n(.*?)```").FindStringSubmatch(readFile(t, "../../docs/xds.md"))
 	require.NotNil(t, block, "the page has no config under %q", heading)
 	balancing := new(clusterpb.LoadBalancingPolicy)
 	require.NoError(t, protojson.Unmarshal([]byte(block[1]), balancing))

@@ -145,8 +145,8 @@ func TestAlerts(t *testing.T) {
 		t.Run(name, func(t *testing.T) { record(t, c.scene).check(t, everFired) })
 	}
 
-	runbook := readFile(t, "../docs/incidents.md")
-	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(readFile(t, "../monitoring/alerts.yml"), -1)
+	runbook := readFile(t, "../../docs/incidents.md")
+	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(readFile(t, "../../monitoring/alerts.yml"), -1)
 	assert.Len(t, alerts, len(tested), "each alert has a case in which it fires")
 	for alert := range tested {
 		assert.Contains(t, runbook, "`"+alert+"`")
@@ -161,7 +161,7 @@ func readFile(t *testing.T, path string) string {
 }
 
 func TestEveryQueryOfTheDashboardFindsData(t *testing.T) {
-	text := readFile(t, "../monitoring/dashboard.json")
+	text := readFile(t, "../../monitoring/dashboard.json")
 	var dashboard struct {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
@@ -185,5 +185,5 @@ func TestEveryQueryOfTheDashboardFindsData(t *testing.T) {
 	// A wrong label in a "by" or a legend would still find data.
 	names := regexp.MustCompile(`retrybudget_\w+`)
 	exported := names.FindAllString(strings.Join(slices.Collect(maps.Keys(s.series)), " "), -1)
-	assert.Subset(t, slices.Compact(slices.Sorted(slices.Values(exported))), names.FindAllString(text+readFile(t, "../monitoring/alerts.yml"), -1))
+	assert.Subset(t, slices.Compact(slices.Sorted(slices.Values(exported))), names.FindAllString(text+readFile(t, "../../monitoring/alerts.yml"), -1))
 }

@@ -1,6 +1,6 @@
 package layer
 
-import "github.com/retrybudget/retrybudget/internal/engine/pause"
+import "github.com/retrybudget/retrybudget/internal/health/pause"
 
 // This file lets a Do or a Keep share a gate with the calls inside it.
 

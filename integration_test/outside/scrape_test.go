@@ -131,7 +131,7 @@ func (s *scraper) check(t *testing.T, queries ...query) {
 	for i := range g.Queries {
 		g.Queries[i].At = seconds(s.scrapes - 1)
 	}
-	rules, err := filepath.Abs("../monitoring/alerts.yml")
+	rules, err := filepath.Abs("../../monitoring/alerts.yml")
 	require.NoError(t, err)
 	text, err := json.Marshal(struct {
 		Rules    []string `json:"rule_files"`

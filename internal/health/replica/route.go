@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
 )
 

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/retrybudget/retrybudget/internal/engine/message"
+	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
 // A Kind says what stands for the call in a derived key.

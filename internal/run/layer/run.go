@@ -8,11 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/keys"
-	"github.com/retrybudget/retrybudget/internal/engine/loops"
-	"github.com/retrybudget/retrybudget/internal/engine/pause"
-	"github.com/retrybudget/retrybudget/internal/engine/stall"
-	"github.com/retrybudget/retrybudget/internal/engine/wire"
+	"github.com/retrybudget/retrybudget/internal/health/pause"
+	"github.com/retrybudget/retrybudget/internal/health/stall"
+	"github.com/retrybudget/retrybudget/internal/run/keys"
+	"github.com/retrybudget/retrybudget/internal/run/loops"
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // Terms are what a Run adds to those of the Runs around it.

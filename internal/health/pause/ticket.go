@@ -4,7 +4,7 @@ import (
 	"container/list"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/engine/clock"
+	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
 // leaseSlack gives an attempt that has timed out the time to say so.

@@ -1,4 +1,4 @@
-module github.com/retrybudget/retrybudget/outside
+module github.com/retrybudget/retrybudget/integration_test/outside
 
 go 1.26.0
 
@@ -75,4 +75,4 @@ require (
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20261202194610-22e8acf14972 // indirect
 )
 
-replace github.com/retrybudget/retrybudget => ../
+replace github.com/retrybudget/retrybudget => ../../

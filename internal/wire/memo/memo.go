@@ -7,7 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/retrybudget/retrybudget/internal/engine/descriptor"
+	"github.com/retrybudget/retrybudget/internal/wire/descriptor"
 )
 
 // A generation lasts until this many different names have been used in it.
