@@ -57,7 +57,7 @@ func (c *call) execute(f *flight, claimed time.Time, req any, handler grpc.Unary
 	e.run = layer.Begin(ctx, layer.Terms{Keys: &keys.Deriver{Parent: keys.Parent{
 		Scope: keys.FixedScope(c.tenant), Key: c.key, Method: c.method, Fingerprint: c.claim.Fingerprint[:],
 	}}})
-	e.run.NoteRecorded()
+	e.run.Writes().NoteRecorded()
 	if c.detach > 0 {
 		c.watched.NoteCollectable()
 	}
@@ -126,7 +126,7 @@ func (c *call) limit(ctx context.Context, cancel context.CancelCauseFunc) (conte
 func (e *execution) settle(reply any, err error) (any, error) {
 	a := e.recorder.answer(reply, err)
 	end := ending{
-		err: err, transaction: e.transaction(reply), context: e.contextState(), unrepeatable: e.run.Unrepeatable(),
+		err: err, transaction: e.transaction(reply), context: e.contextState(), unrepeatable: e.run.Writes().Unrepeatable(),
 	}
 	if end.forbidsRetry() {
 		a.forbidRetry()
@@ -216,7 +216,7 @@ func (e *execution) reclaim(a answer, result []byte) (any, error) {
 		}
 	}
 	a = answer{err: errAskAgain}
-	if e.run.Unrepeatable() {
+	if e.run.Writes().Unrepeatable() {
 		a.forbidRetry()
 	}
 	return e.recorder.send(a)

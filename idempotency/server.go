@@ -102,7 +102,7 @@ type deduplicator struct {
 }
 
 func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	watched := layer.From(ctx).Request()
+	watched := layer.From(ctx).Request().Watched()
 	watched.MetDeduplicator(d.requestID)
 	passThrough := func() (any, error) {
 		if watched.Refuse() {

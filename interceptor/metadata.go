@@ -41,7 +41,7 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 // No other call of an HTTP handler gets the key. The gateway passes on the caller's credentials, so the server can
 // keep apart two tenants who chose the same key. A handler that calls in its own name needs a Scope for that.
 func (c *call) gatewayKey() []string {
-	key := layer.From(c.ctx).HTTPKey()
+	key := layer.From(c.ctx).Request().HTTPKey()
 	if key == "" || metadata.ValueFromOutgoingContext(c.ctx, "x-forwarded-host") == nil {
 		return nil
 	}
@@ -52,7 +52,7 @@ func (c *call) gatewayKey() []string {
 // handler has copied from its request do not, if a Server has read them: it also knows when they cease to hold.
 func (c *call) signalsRetry(name string, outgoing []string) bool {
 	return wire.IsRetrySignal(outgoing) &&
-		(!slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, name)) || !layer.From(c.ctx).InHandler())
+		(!slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, name)) || layer.From(c.ctx).Request() == nil)
 }
 
 // withMetadata adds what an attempt carries.

@@ -187,14 +187,14 @@ type serverStream struct {
 func (s *serverStream) Context() context.Context { return s.run }
 
 func (s *serverStream) SetHeader(md metadata.MD) error {
-	if s.run.StoppedEarly() {
+	if s.run.Request().StoppedEarly() {
 		return grpc.SetHeader(s.run, md)
 	}
 	return s.ServerStream.SetHeader(md)
 }
 
 func (s *serverStream) SendHeader(md metadata.MD) error {
-	if s.run.CloseEarlyStop(); s.run.StoppedEarly() {
+	if s.run.Request().CloseEarlyStop(); s.run.Request().StoppedEarly() {
 		return grpc.SendHeader(s.run, md)
 	}
 	return s.ServerStream.SendHeader(md)
@@ -202,7 +202,7 @@ func (s *serverStream) SendHeader(md metadata.MD) error {
 
 func (s *serverStream) SendMsg(m any) error {
 	if !s.run.HasResponded() {
-		s.run.CloseEarlyStop()
+		s.run.Request().CloseEarlyStop()
 	}
 	err := s.ServerStream.SendMsg(m)
 	if err == nil && s.delivers {

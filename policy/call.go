@@ -20,10 +20,10 @@ type Call struct {
 	ctx     context.Context
 	// run is the handler or the Do that the call is made in, or nil.
 	run *layer.Run
-	// These two are for a Do or a Keep. inner is the latest run of its function, and hazard says which reruns
-	// around it would repeat its work.
+	// These two are for a Do or a Keep. inner belongs to the latest run of its function. hazard says whether it is safe
+	// to run the enclosing handler or Do again, given that this function has run.
 	hazard layer.Hazard
-	inner  *layer.Run
+	inner  *layer.Loop
 	budget *Budget
 	method string
 	start  time.Time
@@ -68,7 +68,7 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 	}
 	c.method = req.Method
 	c.mark = r.gate.Mark()
-	c.run.NoteCall(&r.gate)
+	c.run.AtGate(&r.gate).NoteCall()
 	r.warnIfUnmet(ctx, c.budget, req)
 	if c.after = req.After; c.after != nil {
 		return

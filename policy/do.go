@@ -107,14 +107,14 @@ func (c *Call) beginLoop(ctx context.Context, r *Retrier, m mode) (Step, error) 
 	c.mode, c.history.longLived = m, m == kept
 	if match.Repeats(c.budget.Safety, false) {
 		c.hazard = layer.RepeatsAlways
-		c.run.CountWrite(c.hazard, 1)
+		c.run.Writes().Count(c.hazard, 1)
 	}
 	return c.Next(now), nil
 }
 
 func (c *Call) endLoop() {
 	c.Release()
-	c.run.SettleWrite(c.hazard)
+	c.run.Writes().Settle(c.hazard)
 }
 
 // awaitRun sits out any waits, and reports whether the step that follows them is to run the function.
@@ -135,23 +135,24 @@ func (c *Call) reportRun(sent Step, f Failure) Step {
 }
 
 // beginRun begins a run of the call's function, on the terms that Do and Keep have in common.
-func (c *Call) beginRun(ctx context.Context, terms layer.Terms) *layer.Run {
-	terms.KeepsPushback, terms.Gate, terms.Ticket = true, &c.retrier.gate, c.holds.ticket
-	c.inner = layer.Begin(ctx, terms)
-	return c.inner
+// keeper is nil for a Do.
+func (c *Call) beginRun(ctx context.Context, terms layer.Terms, keeper *layer.Keeper) *layer.Run {
+	c.inner = &layer.Loop{Gate: &c.retrier.gate, Ticket: c.holds.ticket, Keeper: keeper}
+	terms.KeepsPushback, terms.Loop = true, c.inner
+	return layer.Begin(ctx, terms)
 }
 
 // runOnce is one attempt of a Do.
 func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop) Failure {
 	ctx, cancel := context.WithDeadline(c.ctx, step.Deadline)
 	defer cancel()
-	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()})
+	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()}, nil)
 	defer run.End()
 
 	err := fn(run)
 	if err == nil {
 		return Failure{}
 	}
-	beneath, _ := run.Pushback(time.Now())
-	return Failure{Err: err, beneath: beneath, Unrepeatable: run.Unrepeatable()}
+	beneath, _ := run.Pushback().Gathered(time.Now())
+	return Failure{Err: err, beneath: beneath, Unrepeatable: run.Writes().Unrepeatable()}
 }

@@ -31,7 +31,7 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 		c.retrier.allowance.Failures.Stuck(now)
 	}
 	pushback := c.pushback(v, now.Sub(c.start))
-	c.run.AddPushback(pushback, now)
+	c.run.Pushback().Add(pushback, now)
 	c.done, c.result = true, h.err
 	if h.kind.retryable() {
 		e := &Error{

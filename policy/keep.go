@@ -63,8 +63,9 @@ const timeoutSlack = 50 * time.Millisecond
 
 // A keptRun is one run of Keep's function. Other goroutines may report on it while it lasts.
 type keptRun struct {
-	call *Call
-	step Step
+	call   *Call
+	step   Step
+	keeper *layer.Keeper
 	// run has responded once the function has made progress.
 	run *layer.Run
 
@@ -76,9 +77,9 @@ type keptRun struct {
 func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keeper *layer.Keeper) Failure {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
-	k, began := &keptRun{call: c, step: step}, time.Now()
+	k, began := &keptRun{call: c, step: step, keeper: keeper}, time.Now()
 	keeper.IdleTimeout, keeper.OnAnswer = c.budget.IdleTimeout, k.establish
-	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1, Keeper: keeper})
+	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1}, keeper)
 	defer k.end()
 	if c.awaited() {
 		// A function that uses no stream of ours has no other way to show that it is well.
@@ -94,8 +95,8 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	}
 	c.adopt(Request{})
 	now, progressed := time.Now(), k.run.HasResponded()
-	f := Failure{Err: err, Unrepeatable: k.run.Unrepeatable(), Resume: func() (bool, bool) { return progressed, true }}
-	f.beneath, _ = k.run.Pushback(now)
+	f := Failure{Err: err, Unrepeatable: k.run.Writes().Unrepeatable(), Resume: func() (bool, bool) { return progressed, true }}
+	f.beneath, _ = k.run.Pushback().Gathered(now)
 	if keeper.Quiet.Load() || fault.IsSilence(err) {
 		f.Idle = now.Sub(began)
 	}
@@ -114,7 +115,7 @@ func (k *keptRun) progress() {
 	if !k.run.HasResponded() {
 		k.establish()
 	}
-	k.run.Progress()
+	k.keeper.Progress(k.run)
 }
 
 func (k *keptRun) establish() {

@@ -54,7 +54,9 @@ func (c *Call) tellGateOfAnswer(now time.Time) {
 }
 
 // ticket returns the one that the call's attempt was let through on, or nil. It may be that of a Do around the call.
-func (c *Call) ticket() *pause.Ticket { return cmp.Or(c.holds.ticket, c.run.TicketAt(&c.retrier.gate)) }
+func (c *Call) ticket() *pause.Ticket {
+	return cmp.Or(c.holds.ticket, c.run.AtGate(&c.retrier.gate).Ticket())
+}
 
 func (c *Call) leaveGate() {
 	c.holds.ticket.Leave()

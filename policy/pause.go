@@ -96,7 +96,7 @@ func (c *Call) endWait(at time.Duration) {
 // a probe does not, since it would be waiting for itself.
 func (c *Call) mustPause() bool {
 	gate := &c.retrier.gate
-	return c.budget.MaxPause > 0 && gate.Closed() && !c.run.LetThrough(gate)
+	return c.budget.MaxPause > 0 && gate.Closed() && !c.run.AtGate(gate).LetThrough()
 }
 
 // A passage is how a call came through the gate.

@@ -21,6 +21,7 @@ type Answer[E Exchange] struct {
 	// Run is the handler's context. The transport ends it when the handler returns.
 	Run *layer.Run
 
+	request     *layer.Request
 	ctx         context.Context
 	server      *Server
 	exchange    E
@@ -53,16 +54,25 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 	}
 	s.noteArrival(ctx, a.arrival, byEnvoy, a.arrived)
 
-	terms, err := readTerms(s, e, isRetry, timeout)
+	terms, err := readTerms(s, e, isRetry)
 	if err != nil {
 		return a, err
 	}
-	if terms.HTTPKey = caller.Key; caller.Patience > 0 {
-		terms.AnswerBy = a.arrived.Add(caller.Patience - s.reserve(caller.Patience))
+	request := layer.RequestTerms{Stream: e.Stream(), HTTPKey: caller.Key}
+	if caller.Patience > 0 {
+		request.AnswerBy = a.arrived.Add(caller.Patience - s.reserve(caller.Patience))
 	}
-	a.Run, a.derivesKeys = layer.Begin(ctx, terms), terms.Keys != nil && !e.Stream()
+	if timeout > 0 {
+		request.Reserve = s.reserve(timeout)
+	}
+	if request.Reserve > 0 {
+		// A handler that ends in the first half of its time, as most do, then sends its headers as it would without us.
+		request.EarlyStop = layer.EarlyStop{Lead: min(request.Reserve, timeout/2), Send: s.SendEarlyStop}
+	}
+	a.request = layer.Serve(ctx, terms, request)
+	a.Run, a.derivesKeys = &a.request.Run, terms.Keys != nil && !e.Stream()
 	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}
-	if !s.Stall.Begin(ctx, &a.Run.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
+	if !s.Stall.Begin(ctx, &a.request.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
 		return a, a.refuseRetry()
 	}
 	return a, nil
@@ -70,9 +80,9 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 
 // Conclude takes the handler's result, adds the pushback to the answer, and returns the error to answer with.
 func (a *Answer[E]) Conclude(err error) error {
-	a.Run.CloseEarlyStop()
+	a.request.CloseEarlyStop()
 	switch {
-	case a.Run.Stall.Refused():
+	case a.request.Stall.Refused():
 		err = a.refuseRetry()
 	case err == nil:
 		a.fleet.Succeeded(nil)
@@ -90,14 +100,14 @@ func (a *Answer[E]) Conclude(err error) error {
 
 // Panicked is Conclude for a handler that did not return. Whoever recovers may answer with a retryable code.
 func (a *Answer[E]) Panicked() {
-	a.Run.CloseEarlyStop()
+	a.request.CloseEarlyStop()
 	a.end(false)
 	a.send(gatherPushback(a.Run, wire.Pushback{}, nil, time.Now()))
 }
 
 // end is told whether the handler succeeded or gave the application's final word.
 func (a *Answer[E]) end(answered bool) {
-	a.Run.Stall.End(answered)
+	a.request.Stall.End(answered)
 	if value := rerunValue(a.Run, a.derivesKeys); value != "" {
 		a.exchange.SetTrailer(wire.Rerun, value)
 	}
@@ -133,16 +143,9 @@ func (a *Answer[E]) refuseRetry() error {
 	return stall.ErrRefused
 }
 
-// readTerms also reads the request's key. timeout is the time that it came with, or zero.
-func readTerms[E Exchange](s *Server, e E, isRetry bool, timeout time.Duration) (terms layer.Terms, err error) {
-	terms.Serves, terms.Streams, terms.Retry = true, e.Stream(), isRetry
-	if timeout > 0 {
-		terms.Reserve = s.reserve(timeout)
-	}
-	if terms.Reserve > 0 {
-		// A handler that ends in the first half of its time, as most do, then sends its headers as it would without us.
-		terms.EarlyStop = layer.EarlyStop{Lead: min(terms.Reserve, timeout/2), Send: s.SendEarlyStop}
-	}
+// readTerms returns the terms of the handler's Run. If the server has a Scope, they derive keys from the request's.
+func readTerms[E Exchange](s *Server, e E, isRetry bool) (terms layer.Terms, err error) {
+	terms.Retry = isRetry
 	if s.Scope != nil {
 		if key, _ := keys.One(e.Header(wire.Key)); key != "" {
 			parent := keys.Parent{Scope: s.Scope, Key: key, Method: keyMethod(e.Method())}
@@ -186,8 +189,8 @@ func (a *Answer[E]) fail(fleet *allowance.Bucket, err error) error {
 
 // gatherPushback merges what the handler's calls said, what the handler asked for, and the hint in its status.
 func gatherPushback(run *layer.Run, asked wire.Pushback, st *status.Status, now time.Time) wire.Pushback {
-	p, longestHint := run.Pushback(now)
-	p.Stop = p.Stop || run.Unrepeatable()
+	p, longestHint := run.Pushback().Gathered(now)
+	p.Stop = p.Stop || run.Writes().Unrepeatable()
 
 	// Ignore a RetryInfo that is within a millisecond of a downstream call's hint. The handler is only
 	// relaying that call's error, and p holds what is left of the wait.
@@ -202,11 +205,11 @@ func gatherPushback(run *layer.Run, asked wire.Pushback, st *status.Status, now 
 // nothing to say. The caller may be rerun even after this request has succeeded, and has no other way to know.
 func rerunValue(run *layer.Run, derivesKeys bool) string {
 	switch {
-	case run.Recorded():
+	case run.Writes().Recorded():
 		return ""
-	case run.Unrepeatable():
+	case run.Writes().Unrepeatable():
 		return wire.RerunNever
-	case derivesKeys, run.KeyPassedOn():
+	case derivesKeys, run.Writes().KeyPassedOn():
 		return wire.RerunSameKey
 	default:
 		return ""

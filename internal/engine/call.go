@@ -78,14 +78,14 @@ type Call struct {
 	keyHazard layer.Hazard
 
 	// run is the handler or the Do that the call is made in, or nil. counted is the Hazard that was last
-	// given to its CountWrite.
+	// counted among its writes.
 	run     *layer.Run
 	counted layer.Hazard
 	// maybeSent is set once any attempt may have reached a server.
 	maybeSent bool
 	// unrepeatable is set once it is known that making the call again would repeat a write, whatever its key.
 	unrepeatable bool
-	// inDoubt says that the call has been given to the run's CountDoubt.
+	// inDoubt says that the call has been given to the run's writes as one in doubt.
 	inDoubt bool
 
 	// lastRoute is that of the latest attempt, or nil.
@@ -136,7 +136,7 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 	// The run around the call may end while the call is in flight, so the write is counted before it is sent.
 	c.countWrite(c.hazard())
 	if c.inDoubt = c.run != nil && c.serverMayWriteUnrepeatably(); c.inDoubt {
-		c.run.CountDoubt(1)
+		c.run.Writes().CountDoubt(1)
 	}
 	return nil
 }
@@ -144,11 +144,11 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 // End tells the handler or the Do around the call whether it left a write behind.
 func (c *Call) End() {
 	if c.inDoubt {
-		defer c.run.CountDoubt(-1) // By then any write that the server reported has been counted.
+		defer c.run.Writes().CountDoubt(-1) // By then any write that the server reported has been counted.
 	}
 	if c.maybeSent {
 		c.countWrite(c.hazard())
-		c.run.SettleWrite(c.counted)
+		c.run.Writes().Settle(c.counted)
 		return
 	}
 	c.countWrite(layer.RerunSafe)
@@ -174,8 +174,8 @@ func (c *Call) hazard() layer.Hazard {
 // countWrite replaces the call's entry in the run's writes. It adds before it takes away, so that a
 // concurrent reader never sees the count at zero in between.
 func (c *Call) countWrite(hazard layer.Hazard) {
-	c.run.CountWrite(hazard, 1)
-	c.run.CountWrite(c.counted, -1)
+	c.run.Writes().Count(hazard, 1)
+	c.run.Writes().Count(c.counted, -1)
 	c.counted = hazard
 }
 

@@ -39,7 +39,7 @@ type inHandler struct {
 func joinHandler[T Target](c *Call, target T, around *layer.Run, req *Request) (hiddenRetry bool) {
 	h, u := &c.handler, req.Unserved
 	h.method = req.Method
-	if h.calls = around.Calls(); u.Done != nil && (!u.Stream || u.IsRetry) {
+	if h.calls = around.Request().Calls(); u.Done != nil && (!u.Stream || u.IsRetry) {
 		h.calls = c.client.unserved.For(u.Done)
 	}
 	// A stream is no longer a retry once it has responded. Without a Server that is out of sight, so take

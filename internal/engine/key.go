@@ -66,7 +66,7 @@ func (c *Call) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error
 	if deriver != nil && !deriver.Parent.Random {
 		values = slices.DeleteFunc(values, copied)
 	} else if slices.ContainsFunc(values, copied) {
-		c.run.NoteKeyPassedOn()
+		c.run.Writes().NoteKeyPassedOn()
 	}
 	key, err := keys.One(values)
 	if key != "" {
@@ -126,8 +126,8 @@ func (c *Call) checkOrder(order keys.Order) error {
 		return nil
 	}
 	owner := c.run.Owner(order.MattersIn)
-	owner.CountWrite(layer.RepeatsAlways, 1)
-	owner.SettleWrite(layer.RepeatsAlways)
+	owner.Writes().Count(layer.RepeatsAlways, 1)
+	owner.Writes().Settle(layer.RepeatsAlways)
 	if !s.warnedOfOrder.Swap(true) {
 		c.warn("equal writes differ only in their server or their metadata, so the handler or Do that makes them will not be run again",
 			slog.String("advice", "give each its own idempotency.Step, or a rerun that this process cannot prevent may swap their keys"))
@@ -180,8 +180,8 @@ func StepKey(ctx context.Context, name string) (string, error) {
 			key, hazard = derived.Key, hazardOf(run, deriver)
 		}
 	}
-	run.CountWrite(hazard, 1)
-	run.SettleWrite(hazard)
+	run.Writes().Count(hazard, 1)
+	run.Writes().Settle(hazard)
 	return key, nil
 }
 
@@ -191,7 +191,7 @@ func hazardOf(run *layer.Run, deriver *keys.Deriver) layer.Hazard {
 		return layer.RepeatsOutsideDo
 	}
 	if deriver.Parent.Method != "" {
-		run.NoteKeyPassedOn()
+		run.Writes().NoteKeyPassedOn()
 	}
 	return layer.RerunSafe
 }

@@ -28,7 +28,7 @@ var shapes memo.Map[engine.Unserved]
 // Find describes the request that a call with this context is made for.
 func Find(ctx context.Context) engine.Unserved {
 	stream, ok := grpc.ServerTransportStreamFromContext(ctx).(servedStream)
-	if !ok || layer.From(ctx).InHandler() {
+	if !ok || layer.From(ctx).Request() != nil {
 		return engine.Unserved{}
 	}
 	request := stream.Context()

@@ -33,56 +33,45 @@ type earlyStopState struct {
 	closed bool
 }
 
-// CountDoubt adds n to the calls in flight whose servers may be making an unrepeatable write. Such a server sends
-// an early stop too, but gRPC shows a unary call its headers only when it has ended. That is too late to pass the
-// warning on, so the handlers around the call must assume it.
-func (r *Run) CountDoubt(n int32) {
-	for ; r != nil; r = r.parent {
-		if r.early.inDoubt.Add(n); n > 0 {
-			r.scheduleEarlyStop()
-		}
-	}
-}
-
-func (r *Run) scheduleEarlyStop() {
-	if r.terms.EarlyStop.Send == nil || r.Recorded() {
+func (q *Request) scheduleEarlyStop() {
+	if q.terms.EarlyStop.Send == nil || q.Run.Writes().Recorded() {
 		return
 	}
-	deadline, _ := r.Deadline()
-	wait := time.Until(deadline) - r.terms.EarlyStop.Lead
+	deadline, _ := q.Run.Deadline()
+	wait := time.Until(deadline) - q.terms.EarlyStop.Lead
 	if wait <= 0 {
-		r.sendEarlyStop()
+		q.sendEarlyStop()
 		return
 	}
-	r.early.mu.Lock()
-	defer r.early.mu.Unlock()
-	if r.early.timer == nil && !r.early.closed {
-		r.early.timer = time.AfterFunc(wait, r.sendEarlyStop)
+	q.early.mu.Lock()
+	defer q.early.mu.Unlock()
+	if q.early.timer == nil && !q.early.closed {
+		q.early.timer = time.AfterFunc(wait, q.sendEarlyStop)
 	}
 }
 
-func (r *Run) sendEarlyStop() {
-	r.early.mu.Lock()
-	defer r.early.mu.Unlock()
+func (q *Request) sendEarlyStop() {
+	q.early.mu.Lock()
+	defer q.early.mu.Unlock()
 	// A retry of a request whose result is recorded only collects that result.
-	if r.early.closed || r.Recorded() || !r.Unrepeatable() && r.early.inDoubt.Load() == 0 {
+	if q.early.closed || q.Run.Writes().Recorded() || !q.Run.Writes().Unrepeatable() && q.early.inDoubt.Load() == 0 {
 		return
 	}
-	r.early.closed = true
-	if ctx := r.terms.EarlyStop.Send(r.Context); ctx != nil {
-		r.early.sent.Store(&ctx)
+	q.early.closed = true
+	if ctx := q.terms.EarlyStop.Send(q.Run.Context); ctx != nil {
+		q.early.sent.Store(&ctx)
 	}
 }
 
 // CloseEarlyStop must come before the transport sends any part of the answer, or the two could race.
-func (r *Run) CloseEarlyStop() {
-	r.early.mu.Lock()
-	defer r.early.mu.Unlock()
-	if r.early.closed = true; r.early.timer != nil {
-		r.early.timer.Stop()
-		r.early.timer = nil
+func (q *Request) CloseEarlyStop() {
+	q.early.mu.Lock()
+	defer q.early.mu.Unlock()
+	if q.early.closed = true; q.early.timer != nil {
+		q.early.timer.Stop()
+		q.early.timer = nil
 	}
 }
 
 // StoppedEarly reports whether the warning has gone out, and with it the answer's headers.
-func (r *Run) StoppedEarly() bool { return r.early.sent.Load() != nil }
+func (q *Request) StoppedEarly() bool { return q.early.sent.Load() != nil }

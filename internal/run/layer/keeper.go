@@ -39,29 +39,28 @@ func (k *Keeper) Rerun() *Keeper {
 // Keeper returns that of the innermost Keep that is still running, or nil.
 func (r *Run) Keeper() *Keeper {
 	for ; r != nil; r = r.parent {
-		if r.terms.Keeper != nil && !r.ended.Load() {
-			return r.terms.Keeper
+		if k := r.keeper(); k != nil && !r.ended.Load() {
+			return k
 		}
 	}
 	return nil
 }
 
-// SettleWrite says that a write which CountWrite has counted is over, so that progress can leave it behind.
-func (r *Run) SettleWrite(hazard Hazard) {
-	for ; r != nil && hazard == RepeatsAlways; r = r.parent {
-		if k := r.terms.Keeper; k != nil {
-			k.settled.Add(1)
-		}
+// keeper returns this very Run's Keeper, or nil.
+func (r *Run) keeper() *Keeper {
+	if r.terms.Loop == nil {
+		return nil
 	}
+	return r.terms.Loop.Keeper
 }
 
-// Progress says that a rerun of this Run, which must have a Keeper, would start after all that has ended in it.
-func (r *Run) Progress() {
-	if r.ended.Load() {
+// Progress says that the function of run, which has this Keeper, has moved its cursor. A rerun would start from there,
+// so the writes that have ended no longer count against one, and the writes that follow need new keys.
+func (k *Keeper) Progress(run *Run) {
+	if run.ended.Load() {
 		return
 	}
-	r.Responded()
-	k := r.terms.Keeper
-	r.writes.Add(-k.settled.Swap(0))
+	run.Responded()
+	run.writes.unrepeatable.Add(-k.settled.Swap(0))
 	k.Keys.Progress()
 }
