@@ -171,7 +171,8 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 		runs int
 	}{"a stalled handler refuses retries": {nil, 5}, "unless it is told not to": {[]httpretry.HandlerOption{httpretry.WithoutStallRefusal()}, 15}} {
 		rig.Bubble(t, name, func(t *testing.T) {
-			s := &script{handlers: []http.HandlerFunc{hang}}
+			// The handlers outlive their callers' retries, since an idle server is never stalled.
+			s := &script{handlers: []http.HandlerFunc{func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute) }}}
 			handler := wrap(t, s, c.opts...)
 			var calls sync.WaitGroup
 			for range 5 {
