@@ -20,11 +20,12 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
-// minimal does the least that any retrying interceptor must: it sets a timeout and a key, and has somewhere to read
-// the server's headers, trailers and address from.
+// minimal does the least that any retrying interceptor must: it sets a timeout and a write's key, and has somewhere to
+// read the server's headers, trailers and address from.
 func minimal(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	ctx, cancel := context.WithTimeout(ctx, web.AttemptTimeout)
 	defer cancel()
@@ -32,8 +33,28 @@ func minimal(ctx context.Context, method string, req, reply any, cc *grpc.Client
 		header, trailer metadata.MD
 		peer            grpcpeer.Peer
 	}
-	ctx = metadata.AppendToOutgoingContext(ctx, "idempotency-key", uuid.NewString())
+	if method == rig.Charge {
+		ctx = metadata.AppendToOutgoingContext(ctx, "idempotency-key", uuid.NewString())
+	}
 	return invoker(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Header(&got.header), grpc.Trailer(&got.trailer), grpc.Peer(&got.peer))...)
+}
+
+func writeCall(client testsvc.TestServiceClient) call {
+	return func(ctx context.Context) error {
+		_, err := client.Charge(ctx, request)
+		return err
+	}
+}
+
+func within() *interceptor.Client { return must(interceptor.New(policy.Within(web.Total))) }
+
+// withDeadline gives each call a deadline of its own. It is later than web's AttemptTimeout, and earlier than Total.
+func withDeadline(c call) call {
+	return func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		return c(ctx)
+	}
 }
 
 // minimalStream only gives a stream a timeout. It uses a timer as a retrying interceptor must, since a deadline could
@@ -60,10 +81,20 @@ func BenchmarkProcessorTime(b *testing.B) {
 			name     string
 			variants []variant
 		}{
-			{"unary", []variant{
+			{"within", []variant{
+				{"middleware", withDeadline(unaryCall(bare.Client(b, middlewareDial(web)...)))},
+				{"client", withDeadline(unaryCall(bare.Client(b, within().DialOptions()...)))},
+				{"both", withDeadline(unaryCall(signalling.Client(b, within().DialOptions()...)))},
+			}},
+			{"read", []variant{
 				{"minimal", unaryCall(bare.Client(b, grpc.WithChainUnaryInterceptor(minimal)))},
-				{"client", unaryCall(bare.Client(b, keyed().DialOptions()...))},
-				{"both", unaryCall(signalling.Client(b, keyed().DialOptions()...))},
+				{"client", unaryCall(bare.Client(b, ours().DialOptions()...))},
+				{"both", unaryCall(signalling.Client(b, ours().DialOptions()...))},
+			}},
+			{"write", []variant{
+				{"minimal", writeCall(bare.Client(b, grpc.WithChainUnaryInterceptor(minimal)))},
+				{"client", writeCall(bare.Client(b, keyed().DialOptions()...))},
+				{"both", writeCall(signalling.Client(b, keyed().DialOptions()...))},
 			}},
 			{"stream", []variant{
 				{"bare", streamCall(bare.Client(b))},

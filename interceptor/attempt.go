@@ -18,6 +18,7 @@ import (
 type attempt struct {
 	context.Context
 	target
+	// cancel is nil for a unary attempt that has no context of its own: see engine.Plan.ByCallersDeadline.
 	cancel context.CancelFunc
 	key    string
 
@@ -81,7 +82,11 @@ func (c *call) prepare(ctx context.Context, cancel context.CancelFunc, a *attemp
 }
 
 // Cancel ends the attempt's context.
-func (a *attempt) Cancel() { a.cancel() }
+func (a *attempt) Cancel() {
+	if a.cancel != nil {
+		a.cancel()
+	}
+}
 
 func (a *attempt) onFinish(err error) {
 	n := a.finishes.Add(1)
@@ -122,7 +127,7 @@ func (a *attempt) turnedAway(got *answer, err error) bool {
 // interrupt cancels the attempt, and makes err its result.
 func (a *attempt) interrupt(err error) {
 	a.interruption.CompareAndSwap(nil, &err)
-	a.cancel()
+	a.Cancel()
 }
 
 // realError returns the real reason for a failure, which the attempt may have seen only as a cancellation.

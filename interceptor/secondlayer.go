@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/wire"
@@ -147,6 +148,9 @@ func (a *attempt) block(ctx context.Context) error {
 		layer = engine.LayerMiddleware
 	}
 	a.report(ctx, layer, "its re-sends are blocked; remove it")
-	a.interrupt(*failure)
+	if a.interrupt(*failure); a.cancel == nil {
+		// The other layer's context cannot be cancelled, so give it the error that it would then have got.
+		return status.FromContextError(context.Canceled).Err()
+	}
 	return *failure
 }

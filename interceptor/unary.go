@@ -67,7 +67,10 @@ func (u unaryCall) NewAttempt(plan engine.Plan) *unaryAttempt {
 	case plan.Previous > 0:
 		u.reply.reset()
 	}
-	ctx, cancel := context.WithDeadline(u.ctx, plan.Deadline)
+	ctx, cancel := u.ctx, context.CancelFunc(nil)
+	if !plan.ByCallersDeadline {
+		ctx, cancel = context.WithDeadline(ctx, plan.Deadline)
+	}
 	a.opts = append(u.prepare(ctx, cancel, &a.attempt, plan), grpc.Header(&a.got.header), grpc.Trailer(&a.got.trailer))
 	return a
 }

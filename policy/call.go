@@ -80,7 +80,10 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 
 // adopt gives the call the budget that is in force now.
 func (c *Call) adopt(req Request) {
-	b := c.retrier.set.Load().lookupRequest(callPathOf(c.ctx), req)
+	c.adoptBudget(c.retrier.set.Load().lookupRequest(callPathOf(c.ctx), req), req)
+}
+
+func (c *Call) adoptBudget(b *Budget, req Request) {
 	c.budget, c.limits = b, limits{
 		attempts: lower(min(b.MaxAttempts, c.retrier.ceiling), req.MaxAttempts),
 		total:    lower(b.Total, req.Total),
@@ -141,7 +144,7 @@ func (c *Call) planDeadlines() (firstEnd time.Duration) {
 	if !ok {
 		return clock.Never
 	}
-	s.callerEnd = max(deadline.Sub(c.start), 0)
+	s.callerEnd = timeToDeadline(c.ctx, c.start)
 	s.retryEnd = s.callerEnd
 	if by, ok := c.run.RetryBy(deadline); ok {
 		s.retryEnd = min(s.callerEnd, by.Sub(c.start))
@@ -153,6 +156,14 @@ func (c *Call) planDeadlines() (firstEnd time.Duration) {
 		}
 	}
 	return s.callerEnd
+}
+
+// timeToDeadline returns clock.Never for a context that has none.
+func timeToDeadline(ctx context.Context, now time.Time) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok {
+		return max(deadline.Sub(now), 0)
+	}
+	return clock.Never
 }
 
 // send returns the step for attempt a, which ends at its timeout, at the end of Total, or at latestEnd.
@@ -335,12 +346,10 @@ func (c *Call) Responded(sent Step) {
 func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
 		c.credited = a.id
-		c.noteAnswer(a)
 		if c.history.reading == health.Refused {
 			c.retrier.refusals.Rescued(c.history.err, now)
 		}
-		c.noteDuration(a, health.Succeeded, now)
-		c.retrier.allowance.Succeeded(c.refundFor(a))
+		c.retrier.noteSuccess(success{a.peer, c.start.Add(a.start), c.timeForAnswer(a), c.refundFor(a)}, now)
 		c.closeClaim()
 		c.tellGateOfAnswer(now)
 	}

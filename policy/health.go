@@ -3,6 +3,7 @@ package policy
 import (
 	"context"
 	"errors"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -42,10 +43,27 @@ func (r *recent) failed() bool {
 	}
 }
 
-// noteAnswer records that attempt a found a server that works.
-func (c *Call) noteAnswer(a attempt) {
-	c.retrier.recent.succeeded()
-	c.retrier.peers.Answered(a.peer, c.start.Add(a.start))
+// A success is an attempt that succeeded, or a stream that has shown its server to be there.
+type success struct {
+	peer  net.Addr
+	began time.Time
+	// allowed is the attempt's timeForAnswer.
+	allowed time.Duration
+	// refund is the bucket that gets the attempt's token back, or nil.
+	refund *allowance.Bucket
+}
+
+// noteSuccess tells all that watches the dependency's health, except the gate.
+func (r *Retrier) noteSuccess(s success, now time.Time) {
+	r.noteAnswer(s.peer, s.began)
+	r.strain.Note(health.Succeeded, s.began, s.allowed, now.Sub(s.began))
+	r.allowance.Succeeded(s.refund)
+}
+
+// noteAnswer records that an attempt found a server that works.
+func (r *Retrier) noteAnswer(peer net.Addr, began time.Time) {
+	r.recent.succeeded()
+	r.peers.Answered(peer, began)
 }
 
 // read gathers the facts about the failure of attempt a, which c.history has classified.
@@ -68,10 +86,11 @@ func (c *Call) read(a attempt, f *Failure, at time.Duration) health.Reading {
 func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	h := &c.history
 	h.timedOutAt = nil
-	c.noteDuration(a, h.reading, now)
+	began := c.start.Add(a.start)
+	c.retrier.strain.Note(h.reading, began, c.timeForAnswer(a), now.Sub(began))
 	switch h.reading {
 	case health.Answered:
-		c.noteAnswer(a)
+		c.retrier.noteAnswer(a.peer, began)
 	case health.Refused, health.Failed:
 		h.othersWell = c.retrier.recent.failed()
 	case health.TimedOut, health.Hurried:
@@ -81,11 +100,21 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 	c.tellGateOfFailure(a, f, now)
 }
 
-// noteDuration tells the dependency's Strain how long attempt a took. Work that is meant to last says nothing of a queue.
-func (c *Call) noteDuration(a attempt, reading health.Reading, now time.Time) {
-	if began := c.start.Add(a.start); c.mode != kept && !c.budget.LongLived && !c.inner.CalledDependency() {
-		c.retrier.strain.Note(reading, began, a.end-a.start, now.Sub(began))
+// timeForAnswer returns the time against which the duration of attempt a is judged for strain. It is zero, which
+// leaves the attempt out, for a Keep, and for a Do whose calls to the dependency have been judged already.
+func (c *Call) timeForAnswer(a attempt) time.Duration {
+	if c.mode == kept || c.inner.CalledDependency() {
+		return 0
 	}
+	return c.budget.timeForAnswer(a.end - a.start)
+}
+
+// timeForAnswer is zero for a stream that may stay quiet, since its wait says nothing of a queue.
+func (b *Budget) timeForAnswer(allowed time.Duration) time.Duration {
+	if b.LongLived {
+		return 0
+	}
+	return allowed
 }
 
 // refundFor returns the bucket that gets back the token of attempt a, which has succeeded, or nil. A retry after a

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"context"
 	"log/slog"
 	"time"
 )
@@ -8,11 +9,16 @@ import (
 // log writes the line for a decision on attempt a, if its level is on and within its limit.
 func (c *Call) log(a attempt, v verdict, err error, now time.Time) {
 	logger, limit, level := c.retrier.Logger(), c.retrier.logLimit, c.level(v, err)
-	limit.Summarize(c.ctx, logger, now, slog.String("dependency", c.budget.Dependency))
+	c.retrier.summarizeLog(c.ctx, c.budget, now)
 	if logger.Enabled(c.ctx, level) && limit.Admit(level, now) {
 		r := c.describe(a, v, err, now)
 		logger.LogAttrs(c.ctx, level, "retry decision", r.attrs()...)
 	}
+}
+
+// summarizeLog writes how many lines the log's limit has left out, if that is due.
+func (r *Retrier) summarizeLog(ctx context.Context, b *Budget, now time.Time) {
+	r.logLimit.Summarize(ctx, r.Logger(), now, slog.String("dependency", b.Dependency))
 }
 
 func (c *Call) level(v verdict, err error) slog.Level {

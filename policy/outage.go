@@ -46,11 +46,15 @@ func (c *Call) countTowardsOutage(a attempt, err error, now time.Time) {
 // tellGateOfAnswer ends an outage, since an attempt has found the dependency there.
 func (c *Call) tellGateOfAnswer(now time.Time) {
 	if !c.inner.CalledDependency() {
-		if onBack := c.retrier.gate.Answered(c.ticket()); onBack != nil {
-			onBack(c.ctx, now)
-		}
+		c.retrier.tellGateOfAnswer(c.ctx, c.ticket(), now)
 	}
 	c.leaveGate()
+}
+
+func (r *Retrier) tellGateOfAnswer(ctx context.Context, ticket *pause.Ticket, now time.Time) {
+	if onBack := r.gate.Answered(ticket); onBack != nil {
+		onBack(ctx, now)
+	}
 }
 
 // ticket returns the one that the call's attempt was let through on, or nil. It may be that of a Do around the call.

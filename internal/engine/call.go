@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/keys"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/internal/run/loops"
@@ -63,8 +64,10 @@ type Call struct {
 	ctx                  context.Context
 	method               string
 	stream, clientStream bool
-	machine              policy.Call
-	budget               policy.Budget
+	// machine is nil while the call is on the short way, and first is unused if it never was.
+	machine *policy.Call
+	first   first.Attempt
+	budget  *policy.Budget
 	// durableAck is nil unless the method is Confirmed.
 	durableAck *atomic.Bool
 
@@ -114,9 +117,8 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 		c.run = layer.Begin(ctx, terms)
 		ctx = c.run
 	}
-	c.ctx, req.Wakes = ctx, true
-	c.machine = *client.Retrier.Begin(ctx, req.Request, now)
-	c.budget = c.machine.Budget()
+	c.ctx = ctx
+	c.beginMachine(req.Request, now)
 	if req.Path != "" {
 		c.method = c.budget.Method
 		// HTTP servers that deduplicate do not say so. But a request is Keyed only on the word of its caller or the policy.
@@ -185,7 +187,7 @@ func (c *Call) deduplicated() bool { return c.durableAck != nil && c.durableAck.
 func (c *Call) Context() context.Context { return c.ctx }
 
 // Budget returns the call's budget, which must not be changed.
-func (c *Call) Budget() *policy.Budget { return &c.budget }
+func (c *Call) Budget() *policy.Budget { return c.budget }
 
 // Key returns the idempotency key that the next attempt carries, or "".
 func (c *Call) Key() string { return c.key }
@@ -196,13 +198,9 @@ func (c *Call) MaybeSent() bool { return c.maybeSent }
 // AssumeSent is for a transport that has lost track of an attempt, say through a panic.
 func (c *Call) AssumeSent() { c.maybeSent = true }
 
-// Next is [policy.Call.Next].
-func (c *Call) Next(now time.Time) policy.Step { return c.machine.Next(now) }
-
 // Responded is [policy.Call.Responded]. route is the attempt's.
 func (c *Call) Responded(sent policy.Step, route *replica.Route) {
-	c.Established(sent)
-	c.machine.Responded(sent)
+	c.establish(sent, true)
 	route.Responded()
 	c.handler.calls.Answered(c.handler.method, loops.Repeat{})
 	// No layer above can retry a stream that has responded, so it may resume.
@@ -215,12 +213,7 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 }
 
 // Established is [policy.Call.Established].
-func (c *Call) Established(sent policy.Step) {
-	c.machine.Established(sent, time.Now())
-	if k := c.Keeper(); k != nil {
-		k.OnAnswer()
-	}
-}
+func (c *Call) Established(sent policy.Step) { c.establish(sent, false) }
 
 // Keeper returns the Keep that the call is made in, or nil.
 func (c *Call) Keeper() *layer.Keeper { return c.run.Keeper() }
@@ -228,17 +221,6 @@ func (c *Call) Keeper() *layer.Keeper { return c.run.Keeper() }
 // Awaited reports whether other calls may be waiting to hear how the running attempt goes: it may be a probe, hold
 // a token, or be part of a Keep. Otherwise a stream can save itself the timer for [Call.Established].
 func (c *Call) Awaited() bool { return c.budget.MaxPause > 0 || c.retried || c.Keeper() != nil }
-
-// Release is [policy.Call.Release].
-func (c *Call) Release() { c.machine.Release() }
-
-// AfterWait returns the step that follows a wait. err is the result of [Transport.Wait].
-func (c *Call) AfterWait(err error, now time.Time) policy.Step {
-	if err != nil {
-		return c.machine.Abort(err, now)
-	}
-	return c.machine.Next(now)
-}
 
 // A Plan is what a transport needs to know to make one attempt.
 type Plan struct {
@@ -248,6 +230,10 @@ type Plan struct {
 	// Previous is the number of attempts before this one.
 	Previous int
 
+	// ByCallersDeadline says that the attempt can use its caller's context as it is: that ends by Deadline, and nothing
+	// is expected to end the attempt sooner.
+	ByCallersDeadline bool
+
 	beneathRetry bool
 }
 
@@ -256,7 +242,10 @@ func (c *Call) Plan(step policy.Step) Plan {
 	if c.maybeSent {
 		c.warnIfUnacknowledged()
 	}
-	return Plan{Deadline: step.Deadline, Key: c.key, Previous: step.Previous, beneathRetry: c.run.BeneathRetry()}
+	return Plan{
+		Deadline: step.Deadline, Key: c.key, Previous: step.Previous, beneathRetry: c.run.BeneathRetry(),
+		ByCallersDeadline: c.machine == nil && c.first.Allowed < c.budget.AttemptTimeout && c.client.neverInterrupts(),
+	}
 }
 
 // AppendHeaders appends the headers that the attempt carries, as a name and then a value for each.

@@ -4,6 +4,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/run/loops"
 	"github.com/retrybudget/retrybudget/internal/wire/memo"
 	"github.com/retrybudget/retrybudget/policy"
@@ -18,6 +19,23 @@ type Client struct {
 	methods  memo.Map[*keySupport]
 	found    layersFound
 	unserved loops.Table
+	// These say that an attempt has reached a server through our balancer, and through another.
+	sawFailover, sawOtherBalancer atomic.Bool
+}
+
+// noteBalancer takes in the Route of an attempt that has reached a server.
+func (cl *Client) noteBalancer(route *replica.Route) {
+	if route.Replica() != nil {
+		store(&cl.sawFailover, true)
+	} else {
+		store(&cl.sawOtherBalancer, true)
+	}
+}
+
+// neverInterrupts reports whether the Client has shown that it has neither reason to cancel a unary attempt: failover,
+// which moves attempts, or a retry interceptor inside ours, whose waits must be cut short.
+func (cl *Client) neverInterrupts() bool {
+	return cl.sawOtherBalancer.Load() && !cl.sawFailover.Load() && !cl.found[LayerInner].Load() && !cl.found[LayerMiddleware].Load()
 }
 
 // keySupport is what the answers to a Keyed method have shown about its server's use of keys.

@@ -76,6 +76,9 @@ type Result struct {
 func (c *Call) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
 	next, reading := c.judge(sent, route, &r, now)
 	route.End(reading)
+	if r.Peer != nil {
+		c.client.noteBalancer(route)
+	}
 	c.AnnounceChanges(route)
 	return next
 }
@@ -85,7 +88,7 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		c.learnFromAnswer(route, r)
 	}
 	if r.Err == nil {
-		return c.machine.Report(sent, nil, now), health.Succeeded
+		return c.succeed(&sent, now), health.Succeeded
 	}
 	r.Pushback = policy.ReadPushback(now, r.Header, r.Trailer)
 	r.Pushback.Spent = max(r.Pushback.Spent, r.InnerAttempts)
@@ -102,6 +105,6 @@ func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time
 		report.Err = errMoved
 	}
 	r.Err = report
-	next := c.machine.Fail(sent, r.Failure, now)
+	next := c.fail(sent, r.Failure, now)
 	return next, report.Reading
 }

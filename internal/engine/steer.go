@@ -62,7 +62,7 @@ func (c *Call) canMoveOn(timeout time.Duration) bool {
 // mayBeMoved reports whether failover may end the call's first attempt in favour of a retry. Nobody asked for that,
 // so it needs more than Safety does: a write must be known to be recognised on every replica.
 func (c *Call) mayBeMoved() bool {
-	switch b := &c.budget; {
+	switch b := c.budget; {
 	case c.clientStream, b.MaxAttempts == 1, b.RetriesOff, b.HedgeAfter > 0, c.stream && b.Safety != policy.Idempotent, c.run.BeneathRetry():
 		return false
 	case b.Safety == policy.Keyed:

@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/retrybudget/retrybudget/internal/run/first"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/policy"
+)
+
+// This file drives policy's state machine, which a call builds only when it needs one. Package first says why.
+
+// shortWay is implemented in policy/shortway.go.
+var shortWay = first.Way.(interface {
+	Begin(context.Context, *policy.Retrier, *layer.Run, policy.Request, time.Time) (*policy.Budget, first.Attempt)
+	Succeeded(context.Context, *policy.Retrier, *policy.Budget, first.Attempt, net.Addr, time.Time)
+	Lengthen(context.Context, *policy.Retrier, *policy.Budget, first.Attempt, string) (*policy.Call, policy.Step)
+})
+
+// beginMachine settles the call's budget. It takes the short way if policy allows that.
+func (c *Call) beginMachine(req policy.Request, now time.Time) {
+	if c.budget, c.first = shortWay.Begin(c.ctx, c.client.Retrier, c.run, req, now); c.budget == nil {
+		req.Wakes = true
+		// The two share one allocation.
+		long := &struct {
+			machine policy.Call
+			budget  policy.Budget
+		}{machine: *c.client.Retrier.Begin(c.ctx, req, now)}
+		long.budget = long.machine.Budget()
+		c.machine, c.budget = &long.machine, &long.budget
+	}
+}
+
+// Next is [policy.Call.Next]. On the short way it is asked only for the first step, which is always to send.
+func (c *Call) Next(now time.Time) policy.Step {
+	if c.machine == nil {
+		return policy.Step{Action: policy.Send, Deadline: c.first.Start.Add(c.first.Allowed)}
+	}
+	return c.machine.Next(now)
+}
+
+// succeed is [policy.Call.Report] for a success.
+func (c *Call) succeed(sent *policy.Step, now time.Time) policy.Step {
+	if c.machine == nil {
+		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, now)
+		return policy.Step{Action: policy.Done}
+	}
+	return c.machine.Report(*sent, nil, now)
+}
+
+// fail is [policy.Call.Fail]. This is where the short way ends.
+func (c *Call) fail(sent policy.Step, f policy.Failure, now time.Time) policy.Step {
+	if peer := sent.Peer; c.machine == nil {
+		c.machine, sent = shortWay.Lengthen(c.ctx, c.client.Retrier, c.budget, c.first, c.method)
+		sent.Peer = peer
+	}
+	return c.machine.Fail(sent, f, now)
+}
+
+// establish is [policy.Call.Established], and with responded also [policy.Call.Responded].
+func (c *Call) establish(sent policy.Step, responded bool) {
+	if c.machine == nil {
+		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, time.Now())
+		c.first.Established, c.first.Responded = true, c.first.Responded || responded
+	} else if c.machine.Established(sent, time.Now()); responded {
+		c.machine.Responded(sent)
+	}
+	if k := c.Keeper(); k != nil {
+		k.OnAnswer()
+	}
+}
+
+// Release is [policy.Call.Release]. A call on the short way holds no place in any queue.
+func (c *Call) Release() {
+	if c.machine != nil {
+		c.machine.Release()
+	}
+}
+
+// AfterWait returns the step that follows a wait. err is the result of [Transport.Wait].
+func (c *Call) AfterWait(err error, now time.Time) policy.Step {
+	if err != nil {
+		return c.machine.Abort(err, now)
+	}
+	return c.machine.Next(now)
+}
