@@ -35,10 +35,11 @@ func (c *call) describe(enclosing *attempt) engine.Request {
 	req, ctx := c.request, c.request.Context()
 	r := engine.Request{
 		// Bodies from GetBody may share one file, so only requests with no body are hedged.
-		Request:   policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()},
-		Unserved:  unserved.Find(ctx),
-		InAttempt: enclosing != nil && enclosing.call.transport == c.transport,
-		IsRetry:   enclosing != nil && enclosing.isRetry,
+		Request:          policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()},
+		KeyInvitesResend: !c.body.exists(),
+		Unserved:         unserved.Find(ctx),
+		InAttempt:        enclosing != nil && enclosing.call.transport == c.transport,
+		IsRetry:          enclosing != nil && enclosing.isRetry,
 	}
 	if r.HeaderKeys = valuesInAnyCase(req.Header, wire.Key); len(r.HeaderKeys) > 0 {
 		r.HasKey, r.InboundKeys = true, metadata.ValueFromIncomingContext(ctx, wire.Key)

@@ -32,6 +32,9 @@ type Request struct {
 	// it is itself the retry of an interceptor there.
 	IsRetry, ByMiddleware bool
 	Unserved              Unserved
+	// KeyInvitesResend says that a proxy may send the request again by itself if it has a key, as net/http does when
+	// there is no body.
+	KeyInvitesResend bool
 	// InAttempt says that an inner interceptor is making this call, during an attempt on the same dependency.
 	InAttempt bool
 	// OwnCredentials says that the call has credentials that other calls on its connection may lack.
@@ -135,6 +138,11 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 			return err
 		}
 	}
+	// Such a resend would repeat the write unless the server deduplicates. A key that only this process could
+	// give again is of no use until that is known, since the call will not be retried.
+	if req.KeyInvitesResend && c.budget.Safety == policy.Confirmed && c.keyHazard != layer.RerunSafe && !c.deduplicated() {
+		c.key = ""
+	}
 	// The run around the call may end while the call is in flight, so the write is counted before it is sent.
 	c.countWrite(c.hazard())
 	if c.inDoubt = c.run != nil && c.serverMayWriteUnrepeatably(); c.inDoubt {
@@ -181,7 +189,7 @@ func (c *Call) countWrite(hazard layer.Hazard) {
 	c.counted = hazard
 }
 
-func (c *Call) deduplicated() bool { return c.durableAck != nil && c.durableAck.Load() }
+func (c *Call) deduplicated() bool { return c.durableAck != nil && c.key != "" && c.durableAck.Load() }
 
 // Context returns the context that the call's attempts derive from.
 func (c *Call) Context() context.Context { return c.ctx }
