@@ -137,3 +137,44 @@ func TestAHandlerThatEndsBeforeTheReserveSendsNoEarlyStop(t *testing.T) {
 		assert.Empty(t, header)
 	})
 }
+
+func TestAStreamsOwnMethodsShowItsLateHeaders(t *testing.T) {
+	for name, askEarly := range map[string]bool{"asked only at the end": false, "asked before too": true} {
+		bubble(t, name, func(t *testing.T) {
+			front, bank := writingGateway(t, policy.Unsafe, slow(110*ms))
+			front.service.OnWatch = onWatch(func(s watchServer) error {
+				assert.NoError(t, charge(s.Context(), bank))
+				assert.NoError(t, s.SetHeader(metadata.Pairs("id", "7", "content-type", "application/grpc")))
+				return s.Send(new(testsvc.WatchResponse))
+			})
+			stream, err := front.Watch(within(t, 200*ms), new(testsvc.WatchRequest))
+			require.NoError(t, err)
+			if askEarly {
+				_, err = stream.Header()
+				require.NoError(t, err)
+			}
+			_, err = drain(stream.Recv)
+			require.NoError(t, err)
+			header, err := stream.Header()
+			require.NoError(t, err)
+			assert.Equal(t, metadata.Pairs("id", "7", "content-type", "application/grpc"), header)
+			assert.Equal(t, metadata.Pairs("idempotency-rerun", "never"), stream.Trailer())
+		})
+	}
+}
+
+func TestAHeaderThatIsSetJustAsTheEarlyStopGoesOutIsKept(t *testing.T) {
+	bubble(t, "by a handler that looked up its stream a moment before", func(t *testing.T) {
+		front, bank := writingGateway(t, policy.Unsafe, retrytest.Pass())
+		front.service.OnCharge = onCharge(func(ctx context.Context) error {
+			assert.NoError(t, charge(ctx, bank))
+			time.Sleep(100*ms - time.Microsecond)
+			stream := grpc.ServerTransportStreamFromContext(ctx)
+			time.Sleep(2 * time.Microsecond)
+			return stream.SetHeader(metadata.Pairs("id", "7"))
+		})
+		var header metadata.MD
+		require.NoError(t, charge(within(t, 200*ms), front, grpc.Header(&header)))
+		assert.Equal(t, []string{"7"}, header["id"])
+	})
+}

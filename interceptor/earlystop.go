@@ -3,6 +3,7 @@ package interceptor
 import (
 	"context"
 	"strings"
+	"sync"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -13,29 +14,62 @@ import (
 // This file carries an early stop, which package layer explains. gRPC sends headers only once, so any that the
 // handler sets afterwards travel in the trailers, and our client puts them back.
 
-// sendEarlyStop is a layer.EarlyStop's Send.
-func sendEarlyStop(request context.Context) context.Context {
-	if grpc.SendHeader(request, metadata.Pairs(wire.PushbackMs, wire.DoNotRetry, wire.EarlyStop, wire.Yes)) != nil {
-		return nil
+// prepareEarlyStop is a layer.EarlyStop's Prepare.
+func prepareEarlyStop(request context.Context) (context.Context, func()) {
+	s := &guardedHeaders{ServerTransportStream: grpc.ServerTransportStreamFromContext(request)}
+	if s.ServerTransportStream == nil {
+		return request, func() {} // The interceptor has been called by hand, with no gRPC server around it.
 	}
-	return grpc.NewContextWithServerTransportStream(request, lateHeaders{grpc.ServerTransportStreamFromContext(request)})
+	return grpc.NewContextWithServerTransportStream(request, s), s.sendStop
 }
 
-// lateHeaders stands in for a stream whose headers an early stop has used up. grpc-go's own would return an error,
-// which the handler would not have got without us.
-type lateHeaders struct{ grpc.ServerTransportStream }
+// guardedHeaders stands in for a stream whose headers an early stop may use up. grpc-go's own would then return an
+// error, which the handler would not have got without us.
+type guardedHeaders struct {
+	grpc.ServerTransportStream
+	mu      sync.Mutex
+	stopped bool
+}
 
-func (s lateHeaders) SendHeader(md metadata.MD) error { return s.SetHeader(md) }
+// sendStop fails if the handler has sent its headers already.
+func (s *guardedHeaders) sendStop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stopped = s.ServerTransportStream.SendHeader(metadata.Pairs(wire.PushbackMs, wire.DoNotRetry, wire.EarlyStop, wire.Yes)) == nil
+}
 
-func (s lateHeaders) SetHeader(md metadata.MD) error {
+func (s *guardedHeaders) SetHeader(md metadata.MD) error {
+	return s.deliver(md, s.ServerTransportStream.SetHeader)
+}
+
+func (s *guardedHeaders) SendHeader(md metadata.MD) error {
+	return s.deliver(md, s.ServerTransportStream.SendHeader)
+}
+
+func (s *guardedHeaders) deliver(md metadata.MD, asHeader func(metadata.MD) error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.stopped {
+		return asHeader(md)
+	}
 	renamed := make(metadata.MD, len(md))
 	for name, values := range md {
-		// grpc-go would have left out pseudo-headers, and a colon within a name breaks the whole answer.
-		if !strings.HasPrefix(name, ":") {
+		// grpc-go would have left these out, and a colon within a name breaks the whole answer.
+		if !strings.HasPrefix(name, ":") && name != "content-type" {
 			renamed[wire.LateHeader+name] = values
 		}
 	}
 	return s.SetTrailer(renamed)
+}
+
+// hasLateHeaders reports whether the trailers hold any.
+func (a *answer) hasLateHeaders() bool {
+	for name := range a.trailer {
+		if strings.HasPrefix(name, wire.LateHeader) {
+			return true
+		}
+	}
+	return false
 }
 
 // undoEarlyStop gives an attempt that did get its answer the metadata that it would have had with no early stop.

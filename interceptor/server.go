@@ -135,7 +135,7 @@ func WithServerObserver(o policy.Observer) ServerOption {
 func NewServer(opts ...ServerOption) (*Server, error) {
 	s := new(Server)
 	s.engine.SetDefaults()
-	s.engine.SendEarlyStop = sendEarlyStop
+	s.engine.PrepareEarlyStop = prepareEarlyStop
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("a ServerOption is nil")
@@ -187,14 +187,14 @@ type serverStream struct {
 func (s *serverStream) Context() context.Context { return s.run }
 
 func (s *serverStream) SetHeader(md metadata.MD) error {
-	if s.run.Request().StoppedEarly() {
+	if s.run.Request().HeadersAreGuarded() {
 		return grpc.SetHeader(s.run, md)
 	}
 	return s.ServerStream.SetHeader(md)
 }
 
 func (s *serverStream) SendHeader(md metadata.MD) error {
-	if s.run.Request().CloseEarlyStop(); s.run.Request().StoppedEarly() {
+	if s.run.Request().CloseEarlyStop(); s.run.Request().HeadersAreGuarded() {
 		return grpc.SendHeader(s.run, md)
 	}
 	return s.ServerStream.SendHeader(md)

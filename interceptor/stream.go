@@ -15,6 +15,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/engine"
+	"github.com/retrybudget/retrybudget/internal/wire"
 	"github.com/retrybudget/retrybudget/internal/wire/fault"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -235,6 +236,9 @@ func (a *streamAttempt) answer(withHeader bool) *answer {
 	if withHeader && got.header == nil || a.drained.Load() || a.finishes.Load() > 0 {
 		got.trailer = a.cs.Trailer()
 	}
+	if !withHeader && got.hasLateHeaders() {
+		got.header, _ = a.cs.Header()
+	}
 	got.peer = a.peer()
 	return got
 }
@@ -256,7 +260,8 @@ func (s *stream) finish(err error, got *answer) {
 
 	s.mu.Lock()
 	s.done, s.err, s.trailer = true, err, got.trailer
-	if s.header == nil {
+	// The headers of an early stop give way to the handler's own, which have come with the trailers.
+	if s.header == nil || got.header != nil && len(s.header[wire.EarlyStop]) > 0 {
 		s.header = got.header
 	}
 	s.buffer.free()

@@ -207,7 +207,10 @@ func (s *stream) headerAfterSuccess() (header metadata.MD) {
 	a, succeeded := s.opened, s.done && s.err == nil
 	s.mu.Unlock()
 	if succeeded {
-		header, _ = a.cs.Header()
+		var got answer
+		got.header, _ = a.cs.Header()
+		got.undoEarlyStop(true)
+		header = got.header
 	}
 	return header
 }

@@ -67,7 +67,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 	}
 	if request.Reserve > 0 {
 		// A handler that ends in the first half of its time, as most do, then sends its headers as it would without us.
-		request.EarlyStop = layer.EarlyStop{Lead: min(request.Reserve, timeout/2), Send: s.SendEarlyStop}
+		request.EarlyStop = layer.EarlyStop{Lead: min(request.Reserve, timeout/2), Prepare: s.PrepareEarlyStop}
 	}
 	a.request = layer.Serve(ctx, terms, request)
 	a.Run, a.derivesKeys = &a.request.Run, terms.Keys != nil && !e.Stream()

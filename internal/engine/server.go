@@ -26,8 +26,8 @@ type Server struct {
 	Scope func(context.Context) (string, error)
 	// Stall, if not nil, has retries refused while the server is stalled.
 	Stall *stall.Detector
-	// SendEarlyStop is [layer.EarlyStop.Send], or nil for a transport that cannot.
-	SendEarlyStop func(request context.Context) context.Context
+	// PrepareEarlyStop is [layer.EarlyStop.Prepare], or nil for a transport that cannot send one.
+	PrepareEarlyStop func(request context.Context) (context.Context, func())
 	// Logger is nil for slog.Default.
 	Logger    *slog.Logger
 	Observers []policy.Observer

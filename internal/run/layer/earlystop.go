@@ -17,49 +17,57 @@ import (
 type EarlyStop struct {
 	// Lead is how long before the deadline the warning is due.
 	Lead time.Duration
-	// Send sends it. It returns the context that the handler should see from then on, or nil if it is too late.
-	Send func(request context.Context) context.Context
+	// Prepare returns the context that the handler should see from now on, in which it is safe to set headers even
+	// while the warning goes out. It also returns the function that sends the warning.
+	Prepare func(request context.Context) (guarded context.Context, send func())
 }
+
+// prepareAhead is how long before the warning the handler gets the guarded context. A handler that took the
+// transport's stream from the old one just before has that long to finish setting its header.
+const prepareAhead = 5 * time.Millisecond
 
 // earlyStopState is unused unless the handler makes a write that may need the warning.
 type earlyStopState struct {
 	// inDoubt counts the calls in flight whose servers may be making an unrepeatable write.
 	inDoubt atomic.Int32
-	// sent is the result of Send.
-	sent atomic.Pointer[context.Context]
+	// guarded and send are the results of Prepare.
+	guarded atomic.Pointer[context.Context]
 
 	mu     sync.Mutex
+	send   func()
 	timer  *time.Timer
 	closed bool
 }
 
+// scheduleEarlyStop takes the next step towards the warning, or starts the timer for it.
 func (q *Request) scheduleEarlyStop() {
-	if q.terms.EarlyStop.Send == nil || q.Run.Writes().Recorded() {
+	// A retry of a request whose result is recorded only collects that result.
+	if q.terms.EarlyStop.Prepare == nil || q.Run.Writes().Recorded() {
+		return
+	}
+	e := &q.early
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed || !q.Run.Writes().Unrepeatable() && e.inDoubt.Load() == 0 {
 		return
 	}
 	deadline, _ := q.Run.Deadline()
 	wait := time.Until(deadline) - q.terms.EarlyStop.Lead
-	if wait <= 0 {
-		q.sendEarlyStop()
-		return
+	if wait > prepareAhead {
+		wait -= prepareAhead
+	} else if e.send == nil {
+		guarded, send := q.terms.EarlyStop.Prepare(q.Run.Context)
+		e.guarded.Store(&guarded)
+		e.send = send
 	}
-	q.early.mu.Lock()
-	defer q.early.mu.Unlock()
-	if q.early.timer == nil && !q.early.closed {
-		q.early.timer = time.AfterFunc(wait, q.sendEarlyStop)
-	}
-}
-
-func (q *Request) sendEarlyStop() {
-	q.early.mu.Lock()
-	defer q.early.mu.Unlock()
-	// A retry of a request whose result is recorded only collects that result.
-	if q.early.closed || q.Run.Writes().Recorded() || !q.Run.Writes().Unrepeatable() && q.early.inDoubt.Load() == 0 {
-		return
-	}
-	q.early.closed = true
-	if ctx := q.terms.EarlyStop.Send(q.Run.Context); ctx != nil {
-		q.early.sent.Store(&ctx)
+	switch {
+	case wait <= 0:
+		e.closed = true
+		e.send()
+	case e.timer == nil:
+		e.timer = time.AfterFunc(wait, q.scheduleEarlyStop)
+	default:
+		e.timer.Reset(wait)
 	}
 }
 
@@ -73,5 +81,5 @@ func (q *Request) CloseEarlyStop() {
 	}
 }
 
-// StoppedEarly reports whether the warning has gone out, and with it the answer's headers.
-func (q *Request) StoppedEarly() bool { return q.early.sent.Load() != nil }
+// HeadersAreGuarded reports whether headers must now be set through the handler's context.
+func (q *Request) HeadersAreGuarded() bool { return q.early.guarded.Load() != nil }

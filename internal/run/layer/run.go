@@ -80,7 +80,7 @@ func (r *Run) Value(key any) any {
 		return r
 	}
 	if r.request != nil {
-		if ctx := r.request.early.sent.Load(); ctx != nil {
+		if ctx := r.request.early.guarded.Load(); ctx != nil {
 			return (*ctx).Value(key)
 		}
 	}
