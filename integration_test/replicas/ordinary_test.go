@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
@@ -23,7 +22,11 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
-var within5s = policy.Within(5 * time.Second)
+var (
+	within5s = policy.Within(5 * time.Second)
+	// inOrder is a round robin that gives a world the same result in every run.
+	inOrder = grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"` + world.Balancer + `": {}}]}`)
+)
 
 func TestATenantOverItsQuotaSetsNoReplicaAside(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -54,7 +57,7 @@ func TestATenantOverItsQuotaSetsNoReplicaAside(t *testing.T) {
 func TestFailoverDoesNotOverloadTheReplicasThatAreLeft(t *testing.T) {
 	underrace.Skip(t)
 	alone := scenario.Stack{
-		Dial:   func() []grpc.DialOption { return []grpc.DialOption{rig.RoundRobin} },
+		Dial:   func() []grpc.DialOption { return []grpc.DialOption{inOrder} },
 		Server: func() []grpc.ServerOption { return nil },
 	}
 	for name, b := range map[string]policy.Budget{"Within": within5s, "WebRequest": web()} {
@@ -68,7 +71,7 @@ func TestFailoverDoesNotOverloadTheReplicasThatAreLeft(t *testing.T) {
 						Fault: world.OneFails, FaultFrom: 2 * time.Second, FaultUntil: 62 * time.Second,
 					}
 					bubble(t, name+", "+string(whenFull)+", "+deadline.String()+", clients "+strconv.Itoa(clients), func(t *testing.T) {
-						got, want := w.Run(t, stackOf(t, b, failover.DialOption())).Success(), w.Run(t, alone).Success()
+						got, want := w.Run(t, stackOf(t, b, over(world.Balancer))).Success(), w.Run(t, alone).Success()
 						t.Logf("%.1f%%; alone %.1f%%", got, want)
 						assert.GreaterOrEqual(t, got, want)
 					})
@@ -96,4 +99,23 @@ func TestAReplicaThatFailsHalfItsCallsIsSetAside(t *testing.T) {
 		traffic(3*time.Second, func() error { return pay(t.Context(), f, "a") })
 		assert.Equal(t, 100, f.arrivals(rig.Charge)[0]-before, "it has its share again once it is well")
 	})
+}
+
+func TestOneIdleReplicaDoesNotHideTheQueuesOfTheOthers(t *testing.T) {
+	underrace.Skip(t)
+	// The replica that fails half its calls answers the rest quickly. The others, 90% busy, have no room for its retries.
+	w := world.World{
+		Replicas: 3, Clients: 1, Work: world.Reads, Median: 50 * ms, Spread: 0.2, Deadline: time.Second,
+		Calls: 54 * 62, Burst: 1, Length: 62 * time.Second, Workers: 1, Busy: 0.9, WhenFull: world.WorksOnAbandoned,
+		Fault: world.OneHalfFails, FaultFrom: 2 * time.Second, FaultUntil: 62 * time.Second,
+	}
+	once := within5s
+	once.MaxAttempts = 1
+	for name, balancer := range map[string]grpc.DialOption{"failover": over(world.Balancer), "round_robin": inOrder} {
+		bubble(t, name, func(t *testing.T) {
+			got, alone := w.Run(t, stackOf(t, within5s, balancer)).Success(), w.Run(t, stackOf(t, once, inOrder)).Success()
+			t.Logf("%.1f%%; alone %.1f%%", got, alone)
+			assert.GreaterOrEqual(t, got, alone-3)
+		})
+	}
 }

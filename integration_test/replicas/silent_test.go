@@ -149,6 +149,30 @@ func TestAReplicaThatOnlyHasSlowRequestsIsNotTakenForSilent(t *testing.T) {
 	})
 }
 
+func TestSlowCallsThatMeetOnOneReplicaAreNotMoved(t *testing.T) {
+	// Round robin gives every third call to the same replica, which then answers nothing for 4.2 s.
+	slowThenTwoQuick := func(t *testing.T, f *fixture, slowCall func(context.Context) error) (failed int) {
+		var calls atomic.Int32
+		return traffic(3*time.Second, func() error {
+			if calls.Add(1)%3 == 0 {
+				return slowCall(t.Context())
+			}
+			return get(t.Context(), f)
+		})
+	}
+	bubble(t, "if their method has had no answer yet", func(t *testing.T) {
+		f := setup{budget: within5s, dial: withFailover}.start(t)
+		f.all(rig.Watch, retrytest.Pass().After(4200*ms))
+		assert.Zero(t, slowThenTwoQuick(t, f, func(ctx context.Context) error { return watch(ctx, f) }))
+	})
+	bubble(t, "if their method has needed more time than they would have left", func(t *testing.T) {
+		f := setup{budget: within5s, dial: withFailover}.start(t)
+		f.all(rig.Watch, retrytest.Pass().After(4200*ms))
+		require.NoError(t, watch(t.Context(), f))
+		assert.Zero(t, slowThenTwoQuick(t, f, func(ctx context.Context) error { return watch(ctx, f) }))
+	})
+}
+
 func TestAStreamThatNobodyIsReadingIsNotMoved(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := setup{budget: within5s}.startHung(t)

@@ -11,7 +11,11 @@ const (
 	slowInARow = 4
 	// An attempt is slow if it has used more than a third of the time between a usual answer and its deadline.
 	slowDivisor = 3
-	longestHold = time.Minute
+	// Strain also shows if most attempts are slow, as when one replica has little to do and the others have queues. Each
+	// slow attempt adds to a balance and each quick one takes a little more away, so the balance rises once about
+	// three in five are slow. It takes sixteen slow ones to fill it.
+	slowWeight, quickWeight, fullBalance = 3, 4, 48
+	longestHold                          = time.Minute
 	// Strain that comes back within this long, or within four of its own lengths, is taken for the same overload.
 	relapseWithin = 10 * time.Second
 )
@@ -32,6 +36,7 @@ type Strain struct {
 	// lastQuick is when the latest attempt began that was not slow, and slow counts the slow ones that began later.
 	lastQuick atomic.Int64
 	slow      atomic.Int32
+	balance   atomic.Int32
 	until     atomic.Int64
 
 	mu   sync.Mutex
@@ -61,13 +66,20 @@ func (s *Strain) Note(reading Reading, began time.Time, allowed, took time.Durat
 		if s.slow.Load() != 0 {
 			s.slow.Store(0)
 		}
+		if balance := s.balance.Load(); balance != 0 {
+			s.balance.Store(max(balance-quickWeight, 0))
+		}
 	case reading != Succeeded && reading != TimedOut && reading != Hurried:
-	// A queue is first in, first out. If a later attempt was quick, this one was slow for a reason of its own.
-	case int64(at) > s.lastQuick.Load() && s.slow.Add(1) >= slowInARow:
-		s.extend(at+took, allowed)
-		return true
+	default:
+		balance := min(s.balance.Load()+slowWeight, fullBalance)
+		s.balance.Store(balance)
+		// A queue is first in, first out. If a later attempt was quick, this one was not held up in the same queue.
+		inARow := int64(at) > s.lastQuick.Load() && s.slow.Add(1) >= slowInARow
+		if strained = inARow || balance == fullBalance; strained {
+			s.extend(at+took, allowed)
+		}
 	}
-	return false
+	return strained
 }
 
 // isSlow also moves the usual time towards took. That falls quickly and rises slowly, so that it does not follow a

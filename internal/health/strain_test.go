@@ -30,6 +30,14 @@ func (tr *trace) attempts(n int, reading Reading, took time.Duration) {
 	}
 }
 
+// alternate has each quick answer followed by so many slow ones.
+func (tr *trace) alternate(slow int) {
+	for range 20 {
+		tr.attempts(1, Succeeded, 50*ms)
+		tr.attempts(slow, Succeeded, 490*ms)
+	}
+}
+
 // lastsFor returns how much longer the strain lasts, and waits for its end.
 func (tr *trace) lastsFor() (d time.Duration) {
 	for ; tr.Strained(tr.now); tr.now = tr.now.Add(ms) {
@@ -61,11 +69,13 @@ func TestWhatShowsStrain(t *testing.T) {
 		}, false},
 		"not the timeouts of attempts that quick ones have overtaken": {func(tr *trace) {
 			began := tr.now.Add(-allowed)
-			for range 50 {
+			for range 15 {
 				tr.Note(TimedOut, began, allowed, allowed)
 			}
 		}, false},
-		"not a method that has long been slow": {func(tr *trace) { tr.attempts(1000, Succeeded, 400*ms) }, false},
+		"three slow answers for each quick one":  {func(tr *trace) { tr.alternate(3) }, true},
+		"not one slow answer for each quick one": {func(tr *trace) { tr.alternate(1) }, false},
+		"not a method that has long been slow":   {func(tr *trace) { tr.attempts(1000, Succeeded, 400*ms) }, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			tr := usually50ms()

@@ -25,6 +25,7 @@ func (s *streak) running() bool { return s.length.Load() > 0 }
 // A pick is one attempt's visit to a replica.
 type pick struct {
 	replica *Replica
+	method  string
 	at      time.Duration
 	// probe is the number of the probe, or zero for any other attempt.
 	probe int
@@ -142,6 +143,9 @@ func (p pick) answered(reading health.Reading, allowed time.Duration) {
 		// Two successes at once may lose an update, which hardly moves the mean.
 		mean := s.meanTime.Load()
 		s.meanTime.Store(mean + (int64(now-p.at)-mean)/int64(min(n, meanOver)))
+		// The longest fades with each success, so that one slow answer is forgotten after about a hundred quick ones.
+		longest := s.longestAnswer(p.method)
+		longest.Store(max(longest.Load()/meanOver*(meanOver-1), int64(now-p.at), 1))
 		s.latestSuccessBegan.Store(max(s.latestSuccessBegan.Load(), int64(p.at)))
 	}
 	r.lastSuccess.Store(int64(now))

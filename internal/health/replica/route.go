@@ -119,7 +119,7 @@ func (r *Route) GoTo(to *Replica) { r.begin(pick{replica: to}) }
 
 // begin replaces any earlier pick: grpc-go picks again if the connection that it got has just closed.
 func (r *Route) begin(p pick) {
-	p.at = p.replica.set.now()
+	p.at, p.method = p.replica.set.now(), r.Method
 	r.mu.Lock()
 	earlier := r.pick
 	r.pick = p

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/wire/memo"
 )
 
 const (
@@ -43,6 +44,7 @@ type Set struct {
 	// when the latest of them began.
 	successes                    atomic.Uint64
 	meanTime, latestSuccessBegan atomic.Int64
+	longestAnswers               memo.Map[*atomic.Int64]
 
 	mu        sync.Mutex
 	byAddress map[string]*Replica
@@ -98,6 +100,11 @@ func NewSet(owner Owner) *Set {
 }
 
 func (s *Set) now() time.Duration { return time.Since(s.epoch) }
+
+// longestAnswer holds how long the slowest of a method's recent successes took. It is zero until there has been one.
+func (s *Set) longestAnswer(method string) *atomic.Int64 {
+	return s.longestAnswers.Get(method, func(string) *atomic.Int64 { return new(atomic.Int64) })
+}
 
 // HasSiblings reports whether the replica is one of several, connected or not.
 func (r *Replica) HasSiblings() bool { return r.set.size.Load() > 1 }

@@ -135,7 +135,9 @@ func (r *Replica) attemptsToMove() (moving []*Route) {
 		return nil
 	}
 	for w := l.first; w != nil; w = w.later {
-		if now-w.at < w.route.MoveWithin {
+		// An attempt may only be a slow one among quick ones. Starting it afresh must leave it the time that it needs.
+		needs := time.Duration(r.set.longestAnswer(w.route.Method).Load())
+		if waited := now - w.at; waited < w.route.MoveWithin && needs > 0 && waited+needs < w.route.Timeout {
 			moving = append(moving, w.route)
 		}
 	}
