@@ -33,6 +33,8 @@ func (e exchange) Method() string              { return e.name }
 func (e exchange) Stream() bool                { return false }
 func (e exchange) Header(name string) []string { return e.request.Header[canonical(name)] }
 
+func (e exchange) RetrySignals() (retry, byEnvoy bool) { return wire.ReadRetrySignals(e.Header) }
+
 // Fingerprint leaves out the body, which only the handler may read. Each derived key covers its own request.
 func (e exchange) Fingerprint() ([]byte, error) {
 	sum := sha256.Sum256([]byte(e.request.URL.RequestURI()))

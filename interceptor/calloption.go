@@ -136,7 +136,7 @@ func (a *answer) opened() bool {
 // handTo copies a into the caller's grpc.Header, grpc.Trailer and grpc.Peer options.
 // Like grpc-go, it leaves them alone if no stream was opened.
 func (a *answer) handTo(opts []grpc.CallOption) {
-	if !a.opened() {
+	if len(opts) == 0 || !a.opened() {
 		return
 	}
 	for _, opt := range opts {

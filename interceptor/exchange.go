@@ -28,6 +28,13 @@ func (e exchange) Method() string              { return e.method }
 func (e exchange) Stream() bool                { return e.request == nil }
 func (e exchange) Header(name string) []string { return metadata.ValueFromIncomingContext(e.ctx, name) }
 
+func (e exchange) RetrySignals() (retry, byEnvoy bool) {
+	if !mayHaveRetrySignals(e.ctx) {
+		return false, false
+	}
+	return wire.ReadRetrySignals(e.Header)
+}
+
 func (e exchange) Fingerprint() ([]byte, error) {
 	m := message.Of(e.request)
 	if m == nil || e.fingerprint == nil {

@@ -15,6 +15,11 @@ import (
 // takeMetadata moves the keys and the retry signals from the call's outgoing metadata into req. Each
 // attempt sets them anew, and gRPC would otherwise send both values.
 func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
+	req.Unserved = unserved.Find(c.ctx)
+	req.IsRetry = enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
+	if !hasOutgoingMetadata(c.ctx) {
+		return
+	}
 	keys := metadata.ValueFromOutgoingContext(c.ctx, wire.Key)
 	previous := metadata.ValueFromOutgoingContext(c.ctx, wire.PreviousAttempts)
 	upstream := metadata.ValueFromOutgoingContext(c.ctx, wire.Upstream)
@@ -31,8 +36,7 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 	if len(keys) > 0 {
 		req.HeaderKeys, req.InboundKeys = keys, metadata.ValueFromIncomingContext(c.ctx, wire.Key)
 	}
-	req.ByMiddleware, req.Unserved = c.underMiddleware(), unserved.Find(c.ctx)
-	req.IsRetry = c.signalsRetry(wire.Upstream, upstream) || enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
+	req.ByMiddleware, req.IsRetry = c.underMiddleware(), req.IsRetry || c.signalsRetry(wire.Upstream, upstream)
 }
 
 // gatewayKey returns the key of the HTTP request that grpc-gateway is turning into this call, since the gateway

@@ -58,6 +58,9 @@ type stream struct {
 	done    bool
 	err     error
 	trailer metadata.MD
+
+	// first is the first attempt, which is here to save an allocation.
+	first streamAttempt
 }
 
 // A streamAttempt's own fields are guarded by the stream's mu.
@@ -100,14 +103,14 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 	if option := s.call.options.resume; option != nil {
 		s.resume = &resumption{resumeOption: option}
 	}
-	if err := s.asDriver(nil, func() error { return s.drive(s.state.Next(now), now, new(noAnswer())) }); err != nil {
+	if err := s.asDriver(nil, func() error { return s.drive(s.state.Next(now), now, nil) }); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
 // drive takes steps until an attempt is open or the stream is over, and returns the error that ended it.
-// got is what the last attempt got.
+// got is what the last attempt got, or nil if there has been none.
 func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 	for {
 		switch step.Action {
@@ -123,6 +126,9 @@ func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 			now = time.Now()
 			step = s.state.AfterWait(err, now)
 		case policy.Done:
+			if got == nil {
+				got = new(noAnswer())
+			}
 			s.finish(step.Err, got)
 			return step.Err
 		}
@@ -130,7 +136,11 @@ func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 }
 
 func (s *stream) open(step policy.Step, now time.Time) (*streamAttempt, error) {
-	a := &streamAttempt{step: step}
+	a := &s.first
+	if a.stream != nil {
+		a = new(streamAttempt)
+	}
+	a.step = step
 	ctx, cancel := context.WithCancel(s.call.ctx)
 	s.cancelLatest = cancel
 	opts := s.call.prepare(ctx, cancel, &a.attempt, s.state.Plan(step))
@@ -211,7 +221,7 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 	}
 	// grpc-go copies the headers for whoever asks, and after a success few callers want them. Header can still ask.
 	got := a.answer(end.err != nil || s.call.options.wantsHeader)
-	now := time.Now()
+	now := clock.NowAfter(a.clock.began)
 	result := s.call.result(&a.attempt, ending{err: end.err, got: got})
 	result.NeverSent = a.turnedAway(got, result.Err)
 	result.Committed, result.Idle = end.commit, a.clock.idle(now)

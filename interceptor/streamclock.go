@@ -29,7 +29,7 @@ func (w *stopwatch) run(on bool) {
 	}
 	switch running := !w.since.IsZero(); {
 	case on && !running:
-		w.since = time.Now()
+		w.since = clock.NowAfter(w.began)
 		if w.timer != nil {
 			w.timer.Reset(w.limit - w.counted)
 		}
@@ -88,7 +88,7 @@ func (s *stream) watchForSilence(a *streamAttempt) {
 	} else if limit == 0 {
 		return
 	}
-	if a.silence = new(stopwatch{limit: limit}); limit == 0 {
+	if a.silence = new(stopwatch{began: a.clock.began, limit: limit}); limit == 0 {
 		return
 	}
 	a.silence.timer = time.AfterFunc(clock.Never, func() {

@@ -18,7 +18,9 @@ func (c *Call) log(a attempt, v verdict, err error, now time.Time) {
 
 // summarizeLog writes how many lines the log's limit has left out, if that is due.
 func (r *Retrier) summarizeLog(ctx context.Context, b *Budget, now time.Time) {
-	r.logLimit.Summarize(ctx, r.Logger(), now, slog.String("dependency", b.Dependency))
+	if r.logLimit.Owes() {
+		r.logLimit.Summarize(ctx, r.Logger(), now, slog.String("dependency", b.Dependency))
+	}
 }
 
 func (c *Call) level(v verdict, err error) slog.Level {

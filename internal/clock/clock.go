@@ -22,6 +22,10 @@ func Add(a, b time.Duration) time.Duration {
 	return a + b
 }
 
+// NowAfter returns the present time, given an earlier reading of the clock. It reads only the monotonic clock, where
+// time.Now reads the wall clock too, and so costs half as much.
+func NowAfter(earlier time.Time) time.Time { return earlier.Add(time.Since(earlier)) }
+
 // Sleep waits for d, or until ctx ends.
 func Sleep(ctx context.Context, d time.Duration) {
 	// Under testing/synctest, a timer that is already due fires on its caller's thread. In Go 1.26, two of those at

@@ -47,7 +47,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 		timeout = max(deadline.Sub(a.arrived), 1)
 	}
 	a.fleet = s.fleets.Get(e.Method(), func(string) allowance.Pair { return allowance.NewPair(allowance.Settings(s.Fleet)) })
-	isRetry, byEnvoy := wire.ReadRetrySignals(func(name string) []string { return e.Header(name) })
+	isRetry, byEnvoy := e.RetrySignals()
 	a.arrival = policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream()}
 	if len(s.Observers) > 0 {
 		a.arrival.AllowanceLevel = a.fleet.Level(a.arrived)

@@ -4,7 +4,6 @@ import (
 	"net"
 	"sync/atomic"
 
-	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/run/loops"
 	"github.com/retrybudget/retrybudget/internal/wire/memo"
 	"github.com/retrybudget/retrybudget/policy"
@@ -23,13 +22,10 @@ type Client struct {
 	sawFailover, sawOtherBalancer atomic.Bool
 }
 
-// noteBalancer takes in the Route of an attempt that has reached a server.
-func (cl *Client) noteBalancer(route *replica.Route) {
-	if route.Replica() != nil {
-		store(&cl.sawFailover, true)
-	} else {
-		store(&cl.sawOtherBalancer, true)
-	}
+// noteBalancer takes in whether failover steered an attempt that has reached a server.
+func (cl *Client) noteBalancer(steered bool) {
+	raise(&cl.sawFailover, steered)
+	raise(&cl.sawOtherBalancer, !steered)
 }
 
 // neverInterrupts reports whether the Client has shown that it has neither reason to cancel a unary attempt: failover,

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/wire"
@@ -45,7 +46,7 @@ func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err 
 			last.Route().Attempt = last
 			c.Steer(last.Route(), step, now)
 			result := t.Send(last)
-			step = c.Report(step, last.Route(), result, time.Now())
+			step = c.Report(step, last.Route(), result, clock.NowAfter(now))
 		case policy.Wait:
 			err := t.Wait(step)
 			now = time.Now()
@@ -75,11 +76,13 @@ type Result struct {
 // route is that attempt's.
 func (c *Call) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
 	next, reading := c.judge(sent, route, &r, now)
-	route.End(reading)
+	steered := route.End(reading)
 	if r.Peer != nil {
-		c.client.noteBalancer(route)
+		c.client.noteBalancer(steered)
 	}
-	c.AnnounceChanges(route)
+	if steered {
+		c.AnnounceChanges(route)
+	}
 	return next
 }
 

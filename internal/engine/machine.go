@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/policy"
@@ -62,7 +63,7 @@ func (c *Call) fail(sent policy.Step, f policy.Failure, now time.Time) policy.St
 // establish is [policy.Call.Established], and with responded also [policy.Call.Responded].
 func (c *Call) establish(sent policy.Step, responded bool) {
 	if c.machine == nil {
-		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, time.Now())
+		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, clock.NowAfter(c.first.Start))
 		c.first.Established, c.first.Responded = true, c.first.Responded || responded
 	} else if c.machine.Established(sent, time.Now()); responded {
 		c.machine.Responded(sent)

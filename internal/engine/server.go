@@ -66,6 +66,8 @@ type Exchange interface {
 	Stream() bool
 	// Header returns the values of one of the request's headers.
 	Header(name string) []string
+	// RetrySignals is [wire.ReadRetrySignals] for those headers.
+	RetrySignals() (retry, byEnvoy bool)
 	// Fingerprint returns a hash of the request message, or nil if it cannot be hashed. An error fails the request.
 	Fingerprint() ([]byte, error)
 

@@ -20,7 +20,9 @@ func (s *Server) logger() *slog.Logger { return cmp.Or(s.Logger, slog.Default())
 func shortName(name string) string { return name[:min(len(name), descriptor.MaxName)] }
 
 func (s *Server) noteArrival(ctx context.Context, a policy.Arrival, byEnvoy bool, now time.Time) {
-	s.logLimit.Summarize(ctx, s.logger(), now)
+	if s.logLimit.Owes() {
+		s.logLimit.Summarize(ctx, s.logger(), now)
+	}
 	for _, o := range s.Observers {
 		if o.OnArrival != nil {
 			o.OnArrival(ctx, a)

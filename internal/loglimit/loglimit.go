@@ -20,7 +20,7 @@ var levels = [...]slog.Level{slog.LevelInfo, slog.LevelWarn, slog.LevelError}
 
 // A Limiter is safe for concurrent use, and the zero value is ready. A nil Limiter admits every line.
 type Limiter struct {
-	// owed lets Summarize return without the lock while no line is left out.
+	// owed says, without the lock, whether any line has been left out.
 	owed atomic.Bool
 
 	mu      sync.Mutex
@@ -59,12 +59,12 @@ func (l *Limiter) Admit(level slog.Level, now time.Time) bool {
 	return false
 }
 
+// Owes reports whether Summarize may have something to write. Ask for every event, logged or not, so that the successes
+// after an outage bring out its last count.
+func (l *Limiter) Owes() bool { return l != nil && l.owed.Load() }
+
 // Summarize writes how many lines each level has left out, once the first of them is a second old.
-// Call it for every event, logged or not, so that the successes after an outage bring out its last count.
 func (l *Limiter) Summarize(ctx context.Context, logger *slog.Logger, now time.Time, about ...slog.Attr) {
-	if l == nil || !l.owed.Load() {
-		return
-	}
 	for i, omitted := range l.takeOmitted(now) {
 		if omitted > 0 {
 			logger.LogAttrs(ctx, levels[i], "lines were left out of the retry log", append([]slog.Attr{slog.Int("omitted", omitted)}, about...)...)

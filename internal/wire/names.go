@@ -4,6 +4,7 @@ package wire
 import (
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // Request metadata.
@@ -73,13 +74,22 @@ func anyAbove(values []string, floor uint64) bool {
 	return false
 }
 
+// retrySignals are the headers that count the attempts before a request. EnvoyAttempt counts the request too.
+var retrySignals = [...]string{PreviousAttempts, Upstream, MiddlewareAttempts[0], MiddlewareAttempts[1]}
+
+// NamesRetrySignal reports whether ReadRetrySignals looks at the header of this name, in any case.
+func NamesRetrySignal(name string) bool {
+	is := func(signal string) bool { return len(name) == len(signal) && strings.EqualFold(name, signal) }
+	return is(EnvoyAttempt) || slices.ContainsFunc(retrySignals[:], is)
+}
+
 // ReadRetrySignals reports whether a request is a retry, and whether Envoy made it one.
 // header returns the values of one of its headers.
 func ReadRetrySignals(header func(name string) []string) (retry, byEnvoy bool) {
 	if anyAbove(header(EnvoyAttempt), 1) {
 		return true, true
 	}
-	for _, name := range [...]string{PreviousAttempts, Upstream, MiddlewareAttempts[0], MiddlewareAttempts[1]} {
+	for _, name := range retrySignals {
 		if IsRetrySignal(header(name)) {
 			return true, false
 		}

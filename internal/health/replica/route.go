@@ -197,8 +197,9 @@ func (r *Route) Responded() {
 	}
 }
 
-// End tells the replica how the attempt went. Only the first call counts.
-func (r *Route) End(reading health.Reading) {
+// End tells the replica how the attempt went. Only the first call counts. It reports whether there is a replica,
+// which there is not under any other balancer than ours.
+func (r *Route) End(reading health.Reading) (steered bool) {
 	r.mu.Lock()
 	p, responded, again := r.pick, r.responded, r.ended
 	r.ended = true
@@ -213,6 +214,7 @@ func (r *Route) End(reading health.Reading) {
 	default:
 		p.end(reading, r.Timeout)
 	}
+	return p.replica != nil
 }
 
 // TakeChanges returns the changes to the attempt's Set that nobody has taken yet.
