@@ -22,7 +22,7 @@ import (
 type attempt struct {
 	context.Context
 	cancel  context.CancelCauseFunc
-	call    *call
+	call    *httpCall
 	earlier *attempt
 
 	request  *http.Request
@@ -67,7 +67,7 @@ func (a *attempt) passesAgain(req *http.Request) bool {
 }
 
 // NewAttempt prepares a request of its own for the attempt, since a RoundTripper must not change its caller's.
-func (c *call) NewAttempt(plan engine.Plan) *attempt {
+func (c *httpCall) NewAttempt(plan engine.Plan) *attempt {
 	if c.state.Budget().HedgeAfter == 0 {
 		c.latest.discard()
 	}
@@ -97,7 +97,7 @@ func (a *attempt) interrupt(cause error) {
 
 // Send makes the attempt through the base transport. It uses a timer in place of a deadline, which would also
 // cut off the response's body.
-func (c *call) Send(a *attempt) engine.Result {
+func (c *httpCall) Send(a *attempt) engine.Result {
 	timer := time.AfterFunc(time.Until(a.deadline), func() { a.interrupt(errTimedOut) })
 	defer timer.Stop()
 	if c.body.exists() {
@@ -135,7 +135,7 @@ func (c *call) Send(a *attempt) engine.Result {
 	return r
 }
 
-func (c *call) result(a *attempt, err error) engine.Result {
+func (c *httpCall) result(a *attempt, err error) engine.Result {
 	r := engine.Result{Failure: policy.Failure{Err: err}, Peer: a.watch.peer()}
 	if !c.body.canRepeat() {
 		r.Committed = policy.ReasonUncopyable
@@ -144,7 +144,7 @@ func (c *call) result(a *attempt, err error) engine.Result {
 }
 
 // failure gathers the facts about an attempt that got no response.
-func (c *call) failure(a *attempt, err error) engine.Result {
+func (c *httpCall) failure(a *attempt, err error) engine.Result {
 	switch cause := context.Cause(a); {
 	case errors.Is(cause, errBroken), errors.Is(cause, errTimedOut), err == nil:
 		err = cause

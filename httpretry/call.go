@@ -20,18 +20,18 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// A call is one request with all its attempts. It is the engine's Target and its Transport.
-type call struct {
+// An httpCall is one request with all its attempts. It is the engine's Target and its Transport.
+type httpCall struct {
 	transport *Transport
 	request   *http.Request
 	body      requestBody
-	state     engine.Call
+	state     engine.Driver
 	// latest is the last attempt that was made. Each leads to the one before it.
 	latest *attempt
 }
 
 // describe tells the engine about the request. enclosing is the attempt whose context it has, or nil.
-func (c *call) describe(enclosing *attempt) engine.Request {
+func (c *httpCall) describe(enclosing *attempt) engine.Request {
 	req, ctx := c.request, c.request.Context()
 	r := engine.Request{
 		// Bodies from GetBody may share one file, so only requests with no body are hedged.
@@ -58,7 +58,7 @@ func (c *call) describe(enclosing *attempt) engine.Request {
 }
 
 // end frees every response but the one that the caller has been given.
-func (c *call) end() {
+func (c *httpCall) end() {
 	for a := c.latest; a != nil; a = a.earlier {
 		a.discard()
 	}
@@ -67,7 +67,7 @@ func (c *call) end() {
 
 // Wait sits out a Wait step. Meanwhile it reads ahead in the last response, which frees that connection for
 // the retry. The response itself is kept, since the caller gets it if no retry follows after all.
-func (c *call) Wait(step policy.Step) error {
+func (c *httpCall) Wait(step policy.Step) error {
 	ctx := c.state.Context()
 	start := time.Now()
 	ahead := c.latest.readAhead()
@@ -79,11 +79,11 @@ func (c *call) Wait(step policy.Step) error {
 }
 
 // Message is only for interceptor.WithOuterRetries, as is Address.
-func (c *call) Message() any    { return nil }
-func (c *call) Address() string { return c.request.URL.Host }
+func (c *httpCall) Message() any    { return nil }
+func (c *httpCall) Address() string { return c.request.URL.Host }
 
 // Fingerprint is part of a derived key, and docs/protocol.md specifies it.
-func (c *call) Fingerprint() []byte {
+func (c *httpCall) Fingerprint() []byte {
 	uri := c.request.URL.RequestURI()
 	sum := sha256.New()
 	sum.Write(append(binary.BigEndian.AppendUint64(nil, uint64(len(uri))), uri...))
@@ -93,7 +93,7 @@ func (c *call) Fingerprint() []byte {
 	return sum.Sum(nil)
 }
 
-func (c *call) Digest() (uint64, bool) {
+func (c *httpCall) Digest() (uint64, bool) {
 	sum := c.Fingerprint()
 	return maphash.Bytes(seed, sum), sum != nil
 }
@@ -101,7 +101,7 @@ func (c *call) Digest() (uint64, bool) {
 var seed = maphash.MakeSeed()
 
 // Destination adds up the hashes of the headers, so that their order does not matter.
-func (c *call) Destination() uint64 {
+func (c *httpCall) Destination() uint64 {
 	sum := maphash.Comparable(seed, [2]string{c.request.URL.Host, c.request.Host})
 	for name, values := range c.request.Header {
 		for _, value := range values {
@@ -111,11 +111,11 @@ func (c *call) Destination() uint64 {
 	return sum
 }
 
-func (c *call) DurableAck() *atomic.Bool {
+func (c *httpCall) DurableAck() *atomic.Bool {
 	req := c.request
 	return c.transport.durableAcks.Get(req.Method+" "+req.Host+" "+req.URL.String(), func(string) *atomic.Bool { return new(atomic.Bool) })
 }
 
-func (c *call) dialFailures() *engine.DialFailures {
+func (c *httpCall) dialFailures() *engine.DialFailures {
 	return c.transport.hosts.Get(c.request.URL.Host, func(string) *engine.DialFailures { return new(engine.DialFailures) })
 }

@@ -83,7 +83,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		enclosing.call.state.ReportSecondLayer(engine.LayerOurs, "one Transport wraps another; the inner one does nothing, so remove it")
 		return t.base.RoundTrip(req)
 	}
-	c := &call{transport: t, request: req, body: requestBody{request: req}}
+	c := &httpCall{transport: t, request: req, body: requestBody{request: req}}
 	defer c.body.closeIfUnsent()
 	if req.URL == nil {
 		return nil, errors.New("the request has no URL")
@@ -94,9 +94,9 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	defer c.end()
 
-	run := engine.Retry[*attempt, *call]
+	run := engine.Retry[*attempt, *httpCall]
 	if c.state.Budget().HedgeAfter > 0 {
-		run = engine.Hedge[*attempt, *call]
+		run = engine.Hedge[*attempt, *httpCall]
 	}
 	last, err := run(&c.state, c, now)
 	engine.Remember(&c.state, c, err)

@@ -15,7 +15,7 @@ import (
 // A responseWriter adds the pushback to a response, just before its headers go out.
 type responseWriter struct {
 	http.ResponseWriter
-	answer    engine.Answer[exchange]
+	answer    engine.Responder[exchange]
 	concluded bool
 }
 

@@ -23,7 +23,7 @@ var (
 
 // An execution is a run of the handler under a claim.
 type execution struct {
-	*call
+	*keyedRequest
 	flight   *flight
 	run      *layer.Run
 	recorder recorder
@@ -45,8 +45,8 @@ func executionFrom(ctx context.Context) *execution {
 
 // execute stays on the call's goroutine, so that a panic reaches the interceptors around it, a graceful
 // stop waits for it, and interceptor.NewServer hears of its calls.
-func (c *call) execute(f *flight, claimed time.Time, req any, handler grpc.UnaryHandler) (reply any, err error) {
-	e := &execution{call: c, flight: f, recorder: recorder{caller: c.ctx, method: c.method}}
+func (c *keyedRequest) execute(f *flight, claimed time.Time, req any, handler grpc.UnaryHandler) (reply any, err error) {
+	e := &execution{keyedRequest: c, flight: f, recorder: recorder{caller: c.ctx, method: c.method}}
 	ctx, cancel := context.WithCancelCause(c.detachedContext())
 	defer cancel(nil)
 	ctx, stop := c.limit(ctx, cancel)
@@ -82,7 +82,7 @@ func (c *call) execute(f *flight, claimed time.Time, req any, handler grpc.Unary
 	return reply, err
 }
 
-func (c *call) detachedContext() context.Context {
+func (c *keyedRequest) detachedContext() context.Context {
 	if c.detach == 0 {
 		return c.ctx
 	}
@@ -90,7 +90,7 @@ func (c *call) detachedContext() context.Context {
 }
 
 // countIfDetached counts the handler as detached from when its caller leaves until done is called.
-func (c *call) countIfDetached() (done func()) {
+func (c *keyedRequest) countIfDetached() (done func()) {
 	if c.detach == 0 {
 		return func() {}
 	}
@@ -103,7 +103,7 @@ func (c *call) countIfDetached() (done func()) {
 }
 
 // limit bounds a detached context, which cancel ends.
-func (c *call) limit(ctx context.Context, cancel context.CancelCauseFunc) (context.Context, func()) {
+func (c *keyedRequest) limit(ctx context.Context, cancel context.CancelCauseFunc) (context.Context, func()) {
 	if c.detach == 0 {
 		return ctx, func() {}
 	}

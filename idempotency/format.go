@@ -92,7 +92,7 @@ func appendMetadata(b []byte, md metadata.MD) []byte {
 
 // decode is decodeAnswer for the call's method. The replies of a service from gogo are in no registry,
 // so those are replayed as the bytes that were stored.
-func (c *call) decode(b []byte) (answer, error) {
+func (c *keyedRequest) decode(b []byte) (answer, error) {
 	a, err := decodeAnswer(b)
 	if _, encoded := a.reply.(*message.Encoded); encoded && (message.IsOlder(c.request) || descriptor.Method(c.method) == nil) {
 		return a, nil

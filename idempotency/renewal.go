@@ -14,7 +14,7 @@ const maxRenewalTries = 8
 // A renewal keeps a lease alive, and cancels the handler once the lease is lost or may be.
 // Most handlers end before it is due, and cost it no goroutine.
 type renewal struct {
-	*call
+	*keyedRequest
 	cancel context.CancelCauseFunc
 
 	mu sync.Mutex
@@ -31,8 +31,8 @@ type renewal struct {
 }
 
 // renew starts renewing a claim.
-func (c *call) renew(asked time.Time, cancel context.CancelCauseFunc) *renewal {
-	r := &renewal{call: c, cancel: cancel, since: asked}
+func (c *keyedRequest) renew(asked time.Time, cancel context.CancelCauseFunc) *renewal {
+	r := &renewal{keyedRequest: c, cancel: cancel, since: asked}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	age := time.Since(asked)

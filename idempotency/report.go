@@ -26,7 +26,7 @@ var troubles = map[Outcome]struct {
 	OutcomeEvicted:      {slog.LevelWarn, "the idempotency store is full, and drops records early: a late duplicate runs again"},
 }
 
-func (c *call) note(outcome Outcome, err error) {
+func (c *keyedRequest) note(outcome Outcome, err error) {
 	c.report(c.ctx, Event{Method: c.method, Outcome: outcome, Err: err})
 }
 

@@ -20,8 +20,8 @@ import (
 	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
-// A call is a request that has a key.
-type call struct {
+// A keyedRequest is a request that has a key.
+type keyedRequest struct {
 	*deduplicator
 	ctx                 context.Context
 	tenant, method, key string
@@ -45,7 +45,7 @@ func matches(ctx context.Context, m selector.Matcher, method string, req any) bo
 }
 
 // identify returns nil for a request that has no key and needs none.
-func (d *deduplicator) identify(ctx context.Context, method string, req any) (*call, error) {
+func (d *deduplicator) identify(ctx context.Context, method string, req any) (*keyedRequest, error) {
 	key, err := d.keyOf(ctx, method, req)
 	if key == "" {
 		return nil, err
@@ -54,7 +54,7 @@ func (d *deduplicator) identify(ctx context.Context, method string, req any) (*c
 	if err != nil {
 		return nil, err
 	}
-	c := &call{deduplicator: d, ctx: ctx, tenant: tenant, method: method, key: key, request: message.Of(req), claim: Claim{
+	c := &keyedRequest{deduplicator: d, ctx: ctx, tenant: tenant, method: method, key: key, request: message.Of(req), claim: Claim{
 		ID: recordID(tenant, method, key), Lease: d.lease, Retention: d.retention,
 	}}
 	if c.request == nil {
@@ -101,7 +101,7 @@ func (d *deduplicator) requestIDOf(req any) string {
 	return m.Get(field).String()
 }
 
-func (c *call) takeFingerprint() (err error) {
+func (c *keyedRequest) takeFingerprint() (err error) {
 	if c.fingerprint != nil {
 		c.claim.Fingerprint, err = c.fingerprint.Sum(c.ctx, c.request)
 		return err

@@ -68,7 +68,7 @@ func (e *execution) resave(result []byte) error {
 	}
 }
 
-func (c *call) write(result []byte, timeout time.Duration) error {
+func (c *keyedRequest) write(result []byte, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.ctx), timeout)
 	defer cancel()
 	if result == nil {

@@ -113,7 +113,7 @@ func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryS
 	if !d.covers(ctx, info.FullMethod, req) {
 		return passThrough()
 	}
-	var c *call
+	var c *keyedRequest
 	defer func() {
 		ack := d.ackHeld
 		if c != nil && c.keyIsFree {
@@ -148,7 +148,7 @@ func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryS
 }
 
 // lead asks the store, on behalf of all the copies of the call in this process, until it has the key or an answer.
-func (c *call) lead(f *flight, req any, handler grpc.UnaryHandler) (any, error) {
+func (c *keyedRequest) lead(f *flight, req any, handler grpc.UnaryHandler) (any, error) {
 	defer c.flights.stepDown(f)
 	for wait := firstPoll; c.ctx.Err() == nil; wait = min(2*wait, slowestPoll) {
 		asked := time.Now()
@@ -178,7 +178,7 @@ func (c *call) lead(f *flight, req any, handler grpc.UnaryHandler) (any, error) 
 	return nil, c.abandon()
 }
 
-func (c *call) ask(ctx context.Context) (Entry, error) {
+func (c *keyedRequest) ask(ctx context.Context) (Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	entry, err := c.store.Claim(ctx, c.claim)
@@ -195,7 +195,7 @@ func (c *call) ask(ctx context.Context) (Entry, error) {
 	return entry, err
 }
 
-func (c *call) replay(encoded []byte) (any, error) {
+func (c *keyedRequest) replay(encoded []byte) (any, error) {
 	a, err := c.decode(encoded)
 	if err != nil {
 		c.note(OutcomeUnreplayable, err)
@@ -207,7 +207,7 @@ func (c *call) replay(encoded []byte) (any, error) {
 
 // refuse releases a key that was just granted, because too many handlers are detached or the server is
 // stalled. That is checked after the claim, so that duplicates are still answered.
-func (c *call) refuse(outcome Outcome, answer error) error {
+func (c *keyedRequest) refuse(outcome Outcome, answer error) error {
 	if err := c.write(nil, firstSaveTimeout); !answered(err) {
 		c.note(OutcomeSaveFailed, err) // The key is free again when its lease ends.
 	}
@@ -216,7 +216,7 @@ func (c *call) refuse(outcome Outcome, answer error) error {
 	return answer
 }
 
-func (c *call) storeFailed(err error) error {
+func (c *keyedRequest) storeFailed(err error) error {
 	c.note(OutcomeStoreFailed, err)
 	if errors.Is(err, errFull) {
 		c.keyIsFree = true
@@ -225,7 +225,7 @@ func (c *call) storeFailed(err error) error {
 	return errStoreDown
 }
 
-func (c *call) abandon() error {
+func (c *keyedRequest) abandon() error {
 	c.note(OutcomeAbandoned, nil)
 	return status.FromContextError(c.ctx.Err()).Err()
 }

@@ -25,7 +25,7 @@ type attempt struct {
 	route replica.Route
 
 	// got is written by grpc-go as the attempt finishes.
-	got     answer
+	got     received
 	options [6]grpc.CallOption
 
 	// interruption is why this package cancelled the attempt.
@@ -75,8 +75,8 @@ func (a *attempt) Value(key any) any {
 func (a *attempt) Route() *replica.Route { return &a.route }
 
 // prepare sets up a to follow plan, and returns its call options.
-func (c *call) prepare(ctx context.Context, cancel context.CancelFunc, a *attempt, plan engine.Plan) []grpc.CallOption {
-	a.Context, a.cancel, a.got = withMetadata(ctx, plan), cancel, noAnswer()
+func (c *grpcCall) prepare(ctx context.Context, cancel context.CancelFunc, a *attempt, plan engine.Plan) []grpc.CallOption {
+	a.Context, a.cancel, a.got = withMetadata(ctx, plan), cancel, nothingReceived()
 	a.target, a.key, a.isRetry = c.target, plan.Key, plan.Previous > 0
 	return append(appendForwarded(a.options[:0], c.opts), grpc.Peer(&a.got.peer), grpc.OnFinish(a.onFinish))
 }
@@ -114,7 +114,7 @@ var turnedAwayTexts = []string{"the connection is draining", "stream terminated 
 
 // turnedAway reports whether a stream that opened and failed with err is as good as never sent. A server that
 // only relays those words sends them in trailers, so with none they are our own transport's.
-func (a *attempt) turnedAway(got *answer, err error) bool {
+func (a *attempt) turnedAway(got *received, err error) bool {
 	inWords := func(err error) bool { return slices.Contains(turnedAwayTexts, status.Convert(err).Message()) }
 	if err == nil || got.header != nil || len(got.trailer) > 0 || !inWords(err) {
 		return false

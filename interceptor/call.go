@@ -24,8 +24,8 @@ type target struct {
 	method string
 }
 
-// A call is the gRPC side of a unary or a streaming call. It does not change once begin has returned.
-type call struct {
+// A grpcCall is the gRPC side of a unary or a streaming call. It does not change once begin has returned.
+type grpcCall struct {
 	target
 	ctx     context.Context
 	opts    []grpc.CallOption
@@ -45,7 +45,7 @@ type shape struct {
 
 // begin reads the call's options and metadata, and begins state with them. enclosing is the attempt whose
 // context the call is made in, or nil.
-func (c *call) begin(state *engine.Call, enclosing *attempt, s shape, now time.Time) error {
+func (c *grpcCall) begin(state *engine.Driver, enclosing *attempt, s shape, now time.Time) error {
 	req := engine.Request{Request: policy.Request{Method: c.method, Concurrent: s.canHedge}, Stream: s.request == nil, ClientStream: s.clientStream}
 	err := c.options.read(c.opts, &req)
 	c.options.deliveries.callBegan()
@@ -65,7 +65,7 @@ func (c *call) begin(state *engine.Call, enclosing *attempt, s shape, now time.T
 	return nil
 }
 
-func (c *call) end(state *engine.Call) {
+func (c *grpcCall) end(state *engine.Driver) {
 	c.options.deliveries.callEnded(state.Key(), state.MaybeSent())
 	state.End()
 }
@@ -104,7 +104,7 @@ func (r requestTo) Destination() uint64 {
 }
 
 // Wait sits out a Wait step. It also waits for a connection that is down, since a retry into that would be wasted.
-func (c call) Wait(step policy.Step) error {
+func (c grpcCall) Wait(step policy.Step) error {
 	if err := sleep(cmp.Or(step.Wake, c.ctx), c.cc, step.Delay); err != nil {
 		return err
 	}
@@ -117,12 +117,12 @@ func (c call) Wait(step policy.Step) error {
 // An ending is what the unary or the stream code saw of the end of an attempt.
 type ending struct {
 	err       error
-	got       *answer
+	got       *received
 	neverSent bool
 }
 
 // result gathers the facts about how attempt a ended.
-func (c *call) result(a *attempt, e ending) engine.Result {
+func (c *grpcCall) result(a *attempt, e ending) engine.Result {
 	e.got.undoEarlyStop(e.err == nil)
 	r := engine.Result{Header: e.got.header, Trailer: e.got.trailer}
 	if e.got.opened() {

@@ -113,8 +113,8 @@ func appendForwarded(to, opts []grpc.CallOption) []grpc.CallOption {
 	return to
 }
 
-// An answer is what an attempt got besides messages and its status.
-type answer struct {
+// received is what an attempt got besides messages and its status.
+type received struct {
 	header, trailer metadata.MD
 	peer            peer.Peer
 }
@@ -126,16 +126,16 @@ type noPeer struct{}
 func (noPeer) Network() string { return "" }
 func (noPeer) String() string  { return "" }
 
-func noAnswer() answer { return answer{peer: peer.Peer{Addr: noPeer{}}} }
+func nothingReceived() received { return received{peer: peer.Peer{Addr: noPeer{}}} }
 
-func (a *answer) opened() bool {
+func (a *received) opened() bool {
 	_, none := a.peer.Addr.(noPeer)
 	return !none
 }
 
 // handTo copies a into the caller's grpc.Header, grpc.Trailer and grpc.Peer options.
 // Like grpc-go, it leaves them alone if no stream was opened.
-func (a *answer) handTo(opts []grpc.CallOption) {
+func (a *received) handTo(opts []grpc.CallOption) {
 	if len(opts) == 0 || !a.opened() {
 		return
 	}

@@ -63,7 +63,7 @@ func (s *guardedHeaders) deliver(md metadata.MD, asHeader func(metadata.MD) erro
 }
 
 // hasLateHeaders reports whether the trailers hold any.
-func (a *answer) hasLateHeaders() bool {
+func (a *received) hasLateHeaders() bool {
 	for name := range a.trailer {
 		if strings.HasPrefix(name, wire.LateHeader) {
 			return true
@@ -74,7 +74,7 @@ func (a *answer) hasLateHeaders() bool {
 
 // undoEarlyStop gives an attempt that did get its answer the metadata that it would have had with no early stop.
 // The answer itself says whether a stop still holds.
-func (a *answer) undoEarlyStop(succeeded bool) {
+func (a *received) undoEarlyStop(succeeded bool) {
 	if len(a.header[wire.EarlyStop]) == 0 || !succeeded && len(a.trailer) == 0 {
 		return
 	}

@@ -14,7 +14,7 @@ import (
 
 // takeMetadata moves the keys and the retry signals from the call's outgoing metadata into req. Each
 // attempt sets them anew, and gRPC would otherwise send both values.
-func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
+func (c *grpcCall) takeMetadata(enclosing *attempt, req *engine.Request) {
 	req.Unserved = unserved.Find(c.ctx)
 	req.IsRetry = enclosing != nil && enclosing.isRetry && !enclosing.responded.Load()
 	if !hasOutgoingMetadata(c.ctx) {
@@ -44,7 +44,7 @@ func (c *call) takeMetadata(enclosing *attempt, req *engine.Request) {
 //
 // No other call of an HTTP handler gets the key. The gateway passes on the caller's credentials, so the server can
 // keep apart two tenants who chose the same key. A handler that calls in its own name needs a Scope for that.
-func (c *call) gatewayKey() []string {
+func (c *grpcCall) gatewayKey() []string {
 	key := layer.From(c.ctx).Request().HTTPKey()
 	if key == "" || metadata.ValueFromOutgoingContext(c.ctx, "x-forwarded-host") == nil {
 		return nil
@@ -54,7 +54,7 @@ func (c *call) gatewayKey() []string {
 
 // signalsRetry reports whether the outgoing values of a retry signal make this call a retry. Those that a
 // handler has copied from its request do not, if a Server has read them: it also knows when they cease to hold.
-func (c *call) signalsRetry(name string, outgoing []string) bool {
+func (c *grpcCall) signalsRetry(name string, outgoing []string) bool {
 	return wire.IsRetrySignal(outgoing) &&
 		(!slices.Equal(outgoing, metadata.ValueFromIncomingContext(c.ctx, name)) || layer.From(c.ctx).Request() == nil)
 }

@@ -34,7 +34,7 @@ func (a *attempt) isOwnOption(opt grpc.CallOption) bool {
 }
 
 // underMiddleware reports whether the call is a retry by go-grpc-middleware.
-func (c *call) underMiddleware() bool {
+func (c *grpcCall) underMiddleware() bool {
 	name, outgoing := middlewareSignal(c.ctx)
 	if !c.signalsRetry(name, outgoing) {
 		return false
@@ -59,7 +59,7 @@ func middlewareSignal(ctx context.Context) (name string, values []string) {
 
 // innerAttempts returns how many attempts another layer made inside a, or 0.
 // That happens only in a chain built by hand, which has no guard and leaves grpc-go's retry on.
-func (c *call) innerAttempts(a *attempt, err error) (n int) {
+func (c *grpcCall) innerAttempts(a *attempt, err error) (n int) {
 	if _, scanErr := fmt.Sscanf(err.Error(), "max retries exhausted: failed after %d attempts", &n); scanErr == nil {
 		c.report(c.ctx, engine.LayerGRPC, "its attempts count against the budget; use DialOptions, or add grpc.WithDisableRetry")
 		return n

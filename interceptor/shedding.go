@@ -11,7 +11,7 @@ import (
 
 // shedByProxy reports whether an Unavailable is really a proxy's word that there is too much load.
 // grpc-go hides the HTTP status of an answer that is not gRPC, except in the error's text.
-func shedByProxy(got *answer, err error) bool {
+func shedByProxy(got *received, err error) bool {
 	for _, name := range [...]string{wire.EnvoyRateLimited, wire.EnvoyOverloaded} {
 		if len(got.header[name])+len(got.trailer[name]) > 0 {
 			return true

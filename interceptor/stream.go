@@ -27,8 +27,8 @@ import (
 // current, and so becomes the driver: the only user of state, until it installs the next attempt or
 // finishes the stream. Meanwhile the others wait on changed. mu is never held while blocking.
 type stream struct {
-	call     call
-	state    engine.Call
+	call     grpcCall
+	state    engine.Driver
 	desc     *grpc.StreamDesc
 	streamer grpc.Streamer
 	// cancelLatest ends the latest attempt, even one that a panic has kept from opening. Only the driver uses it.
@@ -93,7 +93,7 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 	if enclosing.passesAgain(to, opts) {
 		return streamer(ctx, desc, cc, method, opts...)
 	}
-	s := &stream{call: call{target: to, ctx: ctx, opts: opts}, desc: desc, streamer: streamer}
+	s := &stream{call: grpcCall{target: to, ctx: ctx, opts: opts}, desc: desc, streamer: streamer}
 	now := time.Now()
 	if err := s.call.begin(&s.state, enclosing, shape{canResume: desc.ServerStreams && !desc.ClientStreams, clientStream: desc.ClientStreams}, now); err != nil {
 		return nil, runOnFinish(opts, err)
@@ -111,7 +111,7 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 
 // drive takes steps until an attempt is open or the stream is over, and returns the error that ended it.
 // got is what the last attempt got, or nil if there has been none.
-func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
+func (s *stream) drive(step policy.Step, now time.Time, got *received) error {
 	for {
 		switch step.Action {
 		case policy.Send:
@@ -119,7 +119,7 @@ func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 			if err == nil {
 				return nil
 			}
-			got, now = new(noAnswer()), time.Now()
+			got, now = new(nothingReceived()), time.Now()
 			step = s.state.Report(step, &a.route, s.call.result(&a.attempt, ending{err, got, a.neverSent()}), now)
 		case policy.Wait:
 			err := s.call.Wait(step)
@@ -127,7 +127,7 @@ func (s *stream) drive(step policy.Step, now time.Time, got *answer) error {
 			step = s.state.AfterWait(err, now)
 		case policy.Done:
 			if got == nil {
-				got = new(noAnswer())
+				got = new(nothingReceived())
 			}
 			s.finish(step.Err, got)
 			return step.Err
@@ -237,8 +237,8 @@ func (s *stream) report(a *streamAttempt, end attemptEnd) error {
 }
 
 // answer asks the stream, not the option targets: after a cancel grpc-go may be writing those still.
-func (a *streamAttempt) answer(withHeader bool) *answer {
-	got := new(answer)
+func (a *streamAttempt) answer(withHeader bool) *received {
+	got := new(received)
 	if withHeader {
 		got.header, _ = a.cs.Header() // an error means that there is none
 	}
@@ -260,7 +260,7 @@ func (a *streamAttempt) peer() peer.Peer {
 	return peer.Peer{}
 }
 
-func (s *stream) finish(err error, got *answer) {
+func (s *stream) finish(err error, got *received) {
 	if s.done {
 		return // Only the driver sets done. It gets here twice if the caller's OnFinish panics.
 	}

@@ -23,7 +23,7 @@ func (s *stream) asDriver(failure error, work func() error) error {
 	defer func() {
 		if !returned {
 			s.state.AssumeSent()
-			s.finish(cmp.Or(failure, errHookPanicked), new(noAnswer()))
+			s.finish(cmp.Or(failure, errHookPanicked), new(nothingReceived()))
 		}
 	}()
 	err := work()

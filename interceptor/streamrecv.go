@@ -207,7 +207,7 @@ func (s *stream) headerAfterSuccess() (header metadata.MD) {
 	a, succeeded := s.opened, s.done && s.err == nil
 	s.mu.Unlock()
 	if succeeded {
-		var got answer
+		var got received
 		got.header, _ = a.cs.Header()
 		got.undoEarlyStop(true)
 		header = got.header

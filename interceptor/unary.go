@@ -18,8 +18,8 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 	if enclosing.passesAgain(to, opts) {
 		return invoker(ctx, method, req, reply, cc, opts...)
 	}
-	u := unaryCall{call: call{target: to, ctx: ctx, opts: opts}, request: req, reply: newReplyTarget(reply), invoker: invoker}
-	var state engine.Call
+	u := unaryCall{grpcCall: grpcCall{target: to, ctx: ctx, opts: opts}, request: req, reply: newReplyTarget(reply), invoker: invoker}
+	var state engine.Driver
 	now := time.Now()
 	if err := u.begin(&state, enclosing, shape{request: req, canHedge: u.reply.message != nil}, now); err != nil {
 		return runOnFinish(opts, err)
@@ -45,7 +45,7 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 
 // A unaryCall is the engine.Transport of a unary call.
 type unaryCall struct {
-	call
+	grpcCall
 	request any
 	reply   replyTarget
 	invoker grpc.UnaryInvoker

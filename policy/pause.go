@@ -196,7 +196,7 @@ func (c *Call) outlasted(interrupted interruption, now time.Time) Step {
 }
 
 // askForToken returns a Wait step if the answer is to wait.
-func (c *Call) askForToken(share allowance.Share, now time.Time) (Step, allowance.Answer) {
+func (c *Call) askForToken(share allowance.Share, now time.Time) (Step, allowance.Ruling) {
 	h, at := &c.holds, now.Sub(c.start)
 	if h.kind != forToken {
 		c.closeClaim()

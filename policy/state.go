@@ -126,7 +126,7 @@ type history struct {
 	// othersWell says that one of the Retrier's few attempts before the last failure had succeeded.
 	othersWell bool
 	// timedOutAt is the streak of the peer that the last failure timed out at, or nil.
-	timedOutAt *peers.Streak
+	timedOutAt *peers.Timeouts
 	// stalled says that a stalled server turned the last attempt away.
 	stalled bool
 	// maybeSent says that a failed attempt may have reached a server.

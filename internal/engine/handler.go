@@ -36,7 +36,7 @@ type inHandler struct {
 }
 
 // joinHandler reports whether the call is a retry, or is made for one, that around does not know of.
-func joinHandler[T Target](c *Call, target T, around *layer.Run, req *Request) (hiddenRetry bool) {
+func joinHandler[T Target](c *Driver, target T, around *layer.Run, req *Request) (hiddenRetry bool) {
 	h, u := &c.handler, req.Unserved
 	h.method = req.Method
 	if h.calls = around.Request().Calls(); u.Done != nil && (!u.Stream || u.IsRetry) {
@@ -57,7 +57,7 @@ func joinHandler[T Target](c *Call, target T, around *layer.Run, req *Request) (
 }
 
 // reportHandler tells the log of the layers that joinHandler has met. It needs the call's budget for their names.
-func (c *Call) reportHandler(u Unserved) {
+func (c *Driver) reportHandler(u Unserved) {
 	if u.Found {
 		c.ReportSecondLayer(LayerMissingServer,
 			"this call is made by a gRPC handler, whose callers cannot be told to stop retrying; "+
@@ -75,7 +75,7 @@ func (c *Call) reportHandler(u Unserved) {
 
 // Remember keeps what a later call needs to know if it repeats this one, which has a single request and has
 // ended with err. Call it before End.
-func Remember[T Target](c *Call, target T, err error) {
+func Remember[T Target](c *Driver, target T, err error) {
 	e, gaveUp := errors.AsType[*policy.Error](err)
 	switch h := &c.handler; {
 	case !gaveUp:

@@ -23,7 +23,7 @@ type runner[A Attempt, T Transport[A]] struct {
 
 // Hedge is Retry for a call whose attempts may overlap. last is the attempt that ended the call. Hedge
 // returns only when all attempts have, since until then they may read the caller's request.
-func Hedge[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err error) {
+func Hedge[A Attempt, T Transport[A]](c *Driver, t T, now time.Time) (last A, err error) {
 	var (
 		started  []*runner[A, T]
 		running  int

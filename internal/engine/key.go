@@ -24,7 +24,7 @@ type keyRequest struct {
 // chooseKey settles the key of all the call's attempts. The caller's options come first, then its headers,
 // then a key derived from the enclosing handler or Do, then a random one. A key of the caller's own is
 // trusted to be the same on a rerun.
-func chooseKey[T Target](c *Call, target T, req Request) (err error) {
+func chooseKey[T Target](c *Driver, target T, req Request) (err error) {
 	switch choice := req.KeyChoice; {
 	case choice.Mode == keys.Given:
 		c.key = choice.Value
@@ -57,7 +57,7 @@ func chooseKey[T Target](c *Call, target T, req Request) (err error) {
 // A handler that copies its request's headers onward puts that request's own key there, on every call that
 // it makes. A derived key is better, since it differs from call to call. But one from a Do's random parent
 // changes when the handler is rerun, so in that case the copied key stays.
-func (c *Call) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error) {
+func (c *Driver) keyFromHeaders(req Request, deriver *keys.Deriver) (string, error) {
 	values := req.HeaderKeys
 	if len(values) == 0 {
 		return "", nil
@@ -83,7 +83,7 @@ func keyMethod(name string) string {
 }
 
 // deriveKey leaves the call with no key if its request cannot be hashed, or its run can derive no more.
-func deriveKey[T Target](c *Call, target T, deriver *keys.Deriver, choice keys.Choice) (err error) {
+func deriveKey[T Target](c *Driver, target T, deriver *keys.Deriver, choice keys.Choice) (err error) {
 	w := keys.Write{Method: keyMethod(c.method), Kind: keys.ByStream, Destination: target.Destination()}
 	if choice.Mode == keys.Step {
 		w.Kind, w.Subject = keys.ByStep, []byte(choice.Value)
@@ -117,7 +117,7 @@ var errReordered = status.Error(codes.FailedPrecondition,
 // checkOrder keeps a run from being rerun if its keys depend on the order of its writes. That holds even if
 // this call is never sent, since it has shifted the numbering. If the order has changed already, this
 // call's key may be one that its write has not had before, so the call is refused.
-func (c *Call) checkOrder(order keys.Order) error {
+func (c *Driver) checkOrder(order keys.Order) error {
 	if order.MattersIn == nil {
 		return nil
 	}
@@ -139,9 +139,9 @@ func (c *Call) checkOrder(order keys.Order) error {
 }
 
 // UseFreshKey gives the attempts that follow a random key, which no rerun can reproduce.
-func (c *Call) UseFreshKey() { c.key, c.keyHazard = keys.New(), layer.RepeatsAlways }
+func (c *Driver) UseFreshKey() { c.key, c.keyHazard = keys.New(), layer.RepeatsAlways }
 
-func (c *Call) warnIfUnacknowledged() {
+func (c *Driver) warnIfUnacknowledged() {
 	if c.budget.Safety != policy.Keyed {
 		return
 	}
@@ -160,7 +160,7 @@ func (c *Call) warnIfUnacknowledged() {
 	}
 }
 
-func (c *Call) warn(message string, attrs ...slog.Attr) {
+func (c *Driver) warn(message string, attrs ...slog.Attr) {
 	about := []slog.Attr{slog.String("dependency", c.budget.Dependency), slog.String("method", c.method)}
 	c.client.Retrier.Logger().LogAttrs(c.ctx, slog.LevelWarn, message, append(about, attrs...)...)
 }

@@ -27,7 +27,7 @@ const (
 )
 
 // noteExposure takes in an attempt of a Keyed unary call that may have reached a server.
-func (c *Call) noteExposure(s *keySupport, to *replica.Replica, r *Result) {
+func (c *Driver) noteExposure(s *keySupport, to *replica.Replica, r *Result) {
 	if to == nil {
 		c.warnIfSpread(s, r.Peer)
 		return
@@ -46,7 +46,7 @@ func (c *Call) noteExposure(s *keySupport, to *replica.Replica, r *Result) {
 }
 
 // boundToReplica reports whether one replica may be alone in knowing the call's key.
-func (c *Call) boundToReplica() bool {
+func (c *Driver) boundToReplica() bool {
 	switch c.exposure {
 	case exposedAndAnswered:
 		return c.client.keySupport(c.method).local.Load()
@@ -58,7 +58,7 @@ func (c *Call) boundToReplica() bool {
 }
 
 // pin reports whether the next attempt must return to the last one's replica.
-func (c *Call) pin() bool {
+func (c *Driver) pin() bool {
 	bound := c.boundToReplica()
 	if bound {
 		c.exposure = pinned
@@ -68,7 +68,7 @@ func (c *Call) pin() bool {
 
 // rerunMayStray reports whether a rerun could send the call's write to a replica that does not know its key.
 // A rerun is a new call, and remembers no replica.
-func (c *Call) rerunMayStray() bool {
+func (c *Driver) rerunMayStray() bool {
 	s := c.client.keySupport(c.method)
 	return s.balanced.Load() && (c.boundToReplica() || !c.maybeSent && s.local.Load())
 }
@@ -80,7 +80,7 @@ func (s *keySupport) mayBeLocal() bool {
 }
 
 // warnIfSpread is for a balancer that we cannot steer.
-func (c *Call) warnIfSpread(s *keySupport, peer net.Addr) {
+func (c *Driver) warnIfSpread(s *keySupport, peer net.Addr) {
 	if peer == nil || !s.local.Load() || s.warnedOfSpread.Load() {
 		return
 	}

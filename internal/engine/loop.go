@@ -37,7 +37,7 @@ type Attempt interface {
 
 // Retry runs a call one attempt at a time, on the caller's goroutine. It returns the last attempt, which is
 // the zero A if the call ended in a pause, and the call's error.
-func Retry[A Attempt, T Transport[A]](c *Call, t T, now time.Time) (last A, err error) {
+func Retry[A Attempt, T Transport[A]](c *Driver, t T, now time.Time) (last A, err error) {
 	defer c.Release()
 	for step := c.Next(now); ; {
 		switch step.Action {
@@ -74,7 +74,7 @@ type Result struct {
 
 // Report takes the result of the attempt that a Send step asked for, and returns the next step.
 // route is that attempt's.
-func (c *Call) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
+func (c *Driver) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
 	next, reading := c.judge(sent, route, &r, now)
 	steered := route.End(reading)
 	if r.Peer != nil {
@@ -86,7 +86,7 @@ func (c *Call) Report(sent policy.Step, route *replica.Route, r Result, now time
 	return next
 }
 
-func (c *Call) judge(sent policy.Step, route *replica.Route, r *Result, now time.Time) (policy.Step, health.Reading) {
+func (c *Driver) judge(sent policy.Step, route *replica.Route, r *Result, now time.Time) (policy.Step, health.Reading) {
 	if sent.Peer = r.Peer; !r.NeverSent {
 		c.learnFromAnswer(route, r)
 	}

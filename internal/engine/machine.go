@@ -21,7 +21,7 @@ var shortWay = first.Way.(interface {
 })
 
 // beginMachine settles the call's budget. It takes the short way if policy allows that.
-func (c *Call) beginMachine(req policy.Request, now time.Time) {
+func (c *Driver) beginMachine(req policy.Request, now time.Time) {
 	if c.budget, c.first = shortWay.Begin(c.ctx, c.client.Retrier, c.run, req, now); c.budget == nil {
 		req.Wakes = true
 		// The two share one allocation.
@@ -35,7 +35,7 @@ func (c *Call) beginMachine(req policy.Request, now time.Time) {
 }
 
 // Next is [policy.Call.Next]. On the short way it is asked only for the first step, which is always to send.
-func (c *Call) Next(now time.Time) policy.Step {
+func (c *Driver) Next(now time.Time) policy.Step {
 	if c.machine == nil {
 		return policy.Step{Action: policy.Send, Deadline: c.first.Start.Add(c.first.Allowed)}
 	}
@@ -43,7 +43,7 @@ func (c *Call) Next(now time.Time) policy.Step {
 }
 
 // succeed is [policy.Call.Report] for a success.
-func (c *Call) succeed(sent *policy.Step, now time.Time) policy.Step {
+func (c *Driver) succeed(sent *policy.Step, now time.Time) policy.Step {
 	if c.machine == nil {
 		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, now)
 		return policy.Step{Action: policy.Done}
@@ -52,7 +52,7 @@ func (c *Call) succeed(sent *policy.Step, now time.Time) policy.Step {
 }
 
 // fail is [policy.Call.Fail]. This is where the short way ends.
-func (c *Call) fail(sent policy.Step, f policy.Failure, now time.Time) policy.Step {
+func (c *Driver) fail(sent policy.Step, f policy.Failure, now time.Time) policy.Step {
 	if peer := sent.Peer; c.machine == nil {
 		c.machine, sent = shortWay.Lengthen(c.ctx, c.client.Retrier, c.budget, c.first, c.method)
 		sent.Peer = peer
@@ -61,7 +61,7 @@ func (c *Call) fail(sent policy.Step, f policy.Failure, now time.Time) policy.St
 }
 
 // establish is [policy.Call.Established], and with responded also [policy.Call.Responded].
-func (c *Call) establish(sent policy.Step, responded bool) {
+func (c *Driver) establish(sent policy.Step, responded bool) {
 	if c.machine == nil {
 		shortWay.Succeeded(c.ctx, c.client.Retrier, c.budget, c.first, sent.Peer, clock.NowAfter(c.first.Start))
 		c.first.Established, c.first.Responded = true, c.first.Responded || responded
@@ -74,14 +74,14 @@ func (c *Call) establish(sent policy.Step, responded bool) {
 }
 
 // Release is [policy.Call.Release]. A call on the short way holds no place in any queue.
-func (c *Call) Release() {
+func (c *Driver) Release() {
 	if c.machine != nil {
 		c.machine.Release()
 	}
 }
 
 // AfterWait returns the step that follows a wait. err is the result of [Transport.Wait].
-func (c *Call) AfterWait(err error, now time.Time) policy.Step {
+func (c *Driver) AfterWait(err error, now time.Time) policy.Step {
 	if err != nil {
 		return c.machine.Abort(err, now)
 	}

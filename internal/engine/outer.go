@@ -40,7 +40,7 @@ type operation struct {
 	// ends is when the operation is forgotten, unless another call puts that off.
 	ends time.Time
 
-	// These are the Call's fields of the same names.
+	// These are the Driver's fields of the same names.
 	key          string
 	keyHazard    layer.Hazard
 	maybeSent    bool
@@ -73,7 +73,7 @@ type outerCall struct {
 }
 
 // joinOperation looks for the operation that the call repeats, and takes over its state.
-func joinOperation[T Target](c *Call, target T, around *layer.Run, req *Request, now time.Time) {
+func joinOperation[T Target](c *Driver, target T, around *layer.Run, req *Request, now time.Time) {
 	c.around = around
 	op := c.client.Outer.find(placeOf(c, target), now)
 	if op == nil || !op.equal(&origin{target.Fingerprint(), c.askedKeys}) {
@@ -106,7 +106,7 @@ func (op *operation) guardsWrite() bool {
 	return !op.mayRepeat || op.unrepeatable || op.failure.Unrepeatable
 }
 
-func placeOf[T Target](c *Call, target T) place {
+func placeOf[T Target](c *Driver, target T) place {
 	return place{reflect.ValueOf(target.Message()), c.around, c.method, target.Address()}
 }
 
@@ -121,7 +121,7 @@ func (op *operation) after(now time.Time) *policy.Failure {
 }
 
 // noteForOperation takes in the result of an attempt that failed.
-func (c *Call) noteForOperation(r *Result) {
+func (c *Driver) noteForOperation(r *Result) {
 	c.sent++
 	c.last.overloaded, c.last.dropped = r.Overloaded, r.Dropped
 	c.last.stop = c.last.stop || r.Pushback.Stop
@@ -130,7 +130,7 @@ func (c *Call) noteForOperation(r *Result) {
 
 // rememberOperation stores the operation of a call that ended with err, or forgets one that is over.
 // gaveUp is the policy.Error in err, or nil.
-func rememberOperation[T Target](c *Call, target T, err error, gaveUp *policy.Error) {
+func rememberOperation[T Target](c *Driver, target T, err error, gaveUp *policy.Error) {
 	code := fault.Status(err).Code()
 	if err == nil || gaveUp == nil && wire.IsFinal(code) && code != codes.Unauthenticated {
 		if c.operation != nil {
@@ -194,7 +194,7 @@ func (op *operation) meet(stored *operation) {
 }
 
 // takeOver makes op say how call c has failed.
-func (op *operation) takeOver(c *Call, err error, gaveUp *policy.Error, now time.Time) {
+func (op *operation) takeOver(c *Driver, err error, gaveUp *policy.Error, now time.Time) {
 	f := policy.Failure{Overloaded: c.last.overloaded, Dropped: c.last.dropped, Unrepeatable: c.last.unrepeatable}
 	f.Pushback.Stop = c.last.stop
 	f.Err, f.NeverSent, f.Deduplicated = err, !c.maybeSent, c.deduplicated()

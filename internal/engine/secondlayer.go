@@ -45,7 +45,7 @@ func (cl *Client) ReportSecondLayer(ctx context.Context, method string, layer La
 }
 
 // ReportSecondLayer is [Client.ReportSecondLayer] for a call that has begun.
-func (c *Call) ReportSecondLayer(layer Layer, advice string) {
+func (c *Driver) ReportSecondLayer(layer Layer, advice string) {
 	if r := c.client.Retrier; c.client.found.first(layer) {
 		report(c.ctx, r.Logger(), r.Observers(),
 			policy.SecondLayer{Name: layerNames[layer], Dependency: c.budget.Dependency, Method: c.method, Advice: advice})

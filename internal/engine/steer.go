@@ -10,7 +10,7 @@ import (
 )
 
 // Steer gives the attempt of a Send step its directions. Only a balancer of ours reads them.
-func (c *Call) Steer(route *replica.Route, step policy.Step, now time.Time) {
+func (c *Driver) Steer(route *replica.Route, step policy.Step, now time.Time) {
 	d := replica.Directions{Method: c.method, Probing: replica.Never, StillSending: c.clientStream}
 	if !c.stream || !c.budget.LongLived {
 		d.Timeout = step.Deadline.Sub(now)
@@ -35,7 +35,7 @@ func (c *Call) Steer(route *replica.Route, step policy.Step, now time.Time) {
 }
 
 // steerWithinKeep has a rerun's stream avoid the replicas that the earlier runs tried, as a resume would.
-func (c *Call) steerWithinKeep(route *replica.Route) {
+func (c *Driver) steerWithinKeep(route *replica.Route) {
 	k := c.Keeper()
 	if k == nil {
 		return
@@ -48,7 +48,7 @@ func (c *Call) steerWithinKeep(route *replica.Route) {
 
 // canMoveOn reports whether the call would be retried on another replica if its first attempt hung for
 // all of timeout. A stream may have no timeout to tell it so.
-func (c *Call) canMoveOn(timeout time.Duration) bool {
+func (c *Driver) canMoveOn(timeout time.Duration) bool {
 	// An attempt that the call's deadline has cut short leaves no time for another, unless that is a hedge.
 	if cutShort := timeout < c.budget.AttemptTimeout || timeout >= c.budget.Total; cutShort && c.budget.HedgeAfter == 0 {
 		return false
@@ -61,7 +61,7 @@ func (c *Call) canMoveOn(timeout time.Duration) bool {
 
 // mayBeMoved reports whether failover may end the call's first attempt in favour of a retry. Nobody asked for that,
 // so it needs more than Safety does: a write must be known to be recognised on every replica.
-func (c *Call) mayBeMoved() bool {
+func (c *Driver) mayBeMoved() bool {
 	switch b := c.budget; {
 	case c.clientStream, b.MaxAttempts == 1, b.RetriesOff, b.HedgeAfter > 0, c.stream && b.Safety != policy.Idempotent, c.run.BeneathRetry():
 		return false
@@ -73,7 +73,7 @@ func (c *Call) mayBeMoved() bool {
 }
 
 // timeForMove returns for how long an attempt can be moved and still leave the next one at least as long.
-func (c *Call) timeForMove(timeout time.Duration, now time.Time) time.Duration {
+func (c *Driver) timeForMove(timeout time.Duration, now time.Time) time.Duration {
 	if deadline, ok := c.ctx.Deadline(); ok {
 		if by, ok := c.run.RetryBy(deadline); ok {
 			timeout = min(timeout, by.Sub(now))
@@ -86,8 +86,8 @@ func (c *Call) timeForMove(timeout time.Duration, now time.Time) time.Duration {
 }
 
 // AnnounceChanges tells the log and the observers of replicas that were set aside or brought back.
-// Unlike the Call's other methods, it may be used from any goroutine.
-func (c *Call) AnnounceChanges(route *replica.Route) {
+// Unlike the Driver's other methods, it may be used from any goroutine.
+func (c *Driver) AnnounceChanges(route *replica.Route) {
 	for _, change := range route.TakeChanges() {
 		level, message := slog.LevelInfo, "replica brought back"
 		if change.SetAside {

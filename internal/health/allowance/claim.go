@@ -28,12 +28,12 @@ const (
 	closed
 )
 
-// An Answer is what a Claim is told.
-type Answer uint8
+// A Ruling is what a Claim is told.
+type Ruling uint8
 
 const (
 	// Granted means that the retry has its token.
-	Granted Answer = iota
+	Granted Ruling = iota
 	// Wait means that a token may come back.
 	Wait
 	// Refused counts towards InOutage.
@@ -47,7 +47,7 @@ func (b *Bucket) Claim(share Share, refundable bool) *Claim {
 
 // Ask takes a token if there is one. It answers Wait only if mayWait. If wake is not nil, the Claim then has a
 // place in the queue, and wake is called when it should ask again. wake must not block.
-func (c *Claim) Ask(now time.Time, mayWait bool, wake func()) Answer {
+func (c *Claim) Ask(now time.Time, mayWait bool, wake func()) Ruling {
 	b := c.bucket
 	b.mu.Lock()
 	defer b.mu.Unlock()

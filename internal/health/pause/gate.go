@@ -34,7 +34,7 @@ type Gate struct {
 	answers atomic.Uint64
 
 	mu       sync.Mutex
-	failures streak
+	failures outage
 	// onBack is not nil from when the dependency is reported down until it is reported back.
 	onBack OnBack
 
@@ -50,8 +50,8 @@ type Gate struct {
 	flight                 flight
 }
 
-// A streak is the failures since the last answer.
-type streak struct {
+// An outage, or the start of one, is the failures since the last answer.
+type outage struct {
 	count       int
 	first, last time.Time
 	err         error
@@ -138,7 +138,7 @@ func (g *Gate) Answered(t *Ticket) (onBack OnBack) {
 	}
 	g.window = min(g.window+2, maxWindow)
 	g.closed.Store(false)
-	onBack, g.onBack, g.failures = g.onBack, nil, streak{}
+	onBack, g.onBack, g.failures = g.onBack, nil, outage{}
 	return onBack
 }
 

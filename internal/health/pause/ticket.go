@@ -90,8 +90,8 @@ const (
 	GoIfAloneOrOpen
 )
 
-// An Answer is what a waiting call is told.
-type Answer struct {
+// A Turn is what a waiting call is told.
+type Turn struct {
 	// Go says that the call may send. Alone then says that no other call is waiting for its result.
 	Go, Alone bool
 	// AskIn is when to ask again, unless the call is woken first.
@@ -102,7 +102,7 @@ type Answer struct {
 
 // Ask says whether the call may send. If not, wake will be called when it should ask again early. wake must
 // not block, and is nil for a call that polls.
-func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Answer {
+func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Turn {
 	g := t.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -130,10 +130,10 @@ func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Answer {
 		if wake != nil {
 			t.wake = wake
 		}
-		return Answer{AskIn: askIn, Err: t.err}
+		return Turn{AskIn: askIn, Err: t.err}
 	}
 	g.advance()
-	return Answer{Go: true, Alone: t.wasAlone, Err: t.err}
+	return Turn{Go: true, Alone: t.wasAlone, Err: t.err}
 }
 
 // keepTime sends a probe if one is due, and returns when to look again.

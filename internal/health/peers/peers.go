@@ -24,21 +24,21 @@ type Tracker struct {
 	any atomic.Bool
 
 	mu      sync.Mutex
-	streaks map[string]*Streak
+	streaks map[string]*Timeouts
 	swept   time.Time
 }
 
-// A Streak is the timeouts of one peer since its last answer.
-type Streak struct {
+// Timeouts counts those of one peer since its last answer.
+type Timeouts struct {
 	timeouts atomic.Int64
 	last     time.Time
 }
 
 // Dead reports whether the peer has timed out repeatedly, and has not answered since. It is false for nil.
-func (s *Streak) Dead() bool { return s != nil && s.timeouts.Load() >= deadAfter }
+func (s *Timeouts) Dead() bool { return s != nil && s.timeouts.Load() >= deadAfter }
 
 // TimedOut returns the streak that the timeout belongs to, or nil if there is no room for another.
-func (t *Tracker) TimedOut(peer net.Addr, now time.Time) *Streak {
+func (t *Tracker) TimedOut(peer net.Addr, now time.Time) *Timeouts {
 	if peer == nil {
 		return nil
 	}
@@ -52,9 +52,9 @@ func (t *Tracker) TimedOut(peer net.Addr, now time.Time) *Streak {
 			return nil
 		}
 		if t.streaks == nil {
-			t.streaks = make(map[string]*Streak)
+			t.streaks = make(map[string]*Timeouts)
 		}
-		s = new(Streak)
+		s = new(Timeouts)
 		t.streaks[name] = s
 	}
 	s.timeouts.Add(1)
@@ -82,6 +82,6 @@ func (t *Tracker) Answered(peer net.Addr, now time.Time) {
 func (t *Tracker) sweep(now time.Time) {
 	if now.Sub(t.swept) >= forgetAfter {
 		t.swept = now
-		maps.DeleteFunc(t.streaks, func(_ string, s *Streak) bool { return now.Sub(s.last) >= forgetAfter })
+		maps.DeleteFunc(t.streaks, func(_ string, s *Timeouts) bool { return now.Sub(s.last) >= forgetAfter })
 	}
 }

@@ -14,13 +14,13 @@ func blames(reading health.Reading) bool {
 	return reading.ServerInTrouble() && reading != health.Unreachable
 }
 
-// A streak counts failures in a row. Only its length may be read without the Set's mu.
-type streak struct {
+// failuresInARow counts a streak of failures. Only its length may be read without the Set's mu.
+type failuresInARow struct {
 	length atomic.Int64
 	since  time.Duration
 }
 
-func (s *streak) running() bool { return s.length.Load() > 0 }
+func (s *failuresInARow) running() bool { return s.length.Load() > 0 }
 
 // A pick is one attempt's visit to a replica.
 type pick struct {
@@ -174,7 +174,7 @@ func (r *Replica) endBreaks() {
 // extend adds a failure to one of the replica's streaks, and reports whether that is now a reason to set it aside.
 // It is none unless another replica has answered since the streak began, and has not failed since that. The whole
 // dependency is otherwise in trouble, and no choice of replica would help. It needs mu.
-func (r *Replica) extend(s *streak, now time.Duration) bool {
+func (r *Replica) extend(s *failuresInARow, now time.Duration) bool {
 	n := s.length.Add(1)
 	if n == 1 {
 		s.since = now

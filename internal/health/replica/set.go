@@ -71,7 +71,7 @@ type Replica struct {
 	waiting     waitList
 	// failures counts the attempts that failed with no response, and breaks the streams that failed soon after
 	// one. A response ends a streak of the first kind only. They and aside change only under the Set's mu.
-	failures, breaks streak
+	failures, breaks failuresInARow
 	aside            atomic.Bool
 
 	// The Set's mu guards the rest. A balancer may have several connections to one address.

@@ -16,8 +16,8 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// An Answer tells the caller of one request whether it may retry.
-type Answer[E Exchange] struct {
+// A Responder tells the caller of one request whether it may retry.
+type Responder[E Exchange] struct {
 	// Run is the handler's context. The transport ends it when the handler returns.
 	Run *layer.Run
 
@@ -40,8 +40,8 @@ type HTTPCaller struct {
 
 // Accept is the first half of Serve, for a transport that must answer while its handler is still running.
 // After an error, answer with that and run no handler. Otherwise call Conclude or Panicked, once.
-func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) (Answer[E], error) {
-	a := Answer[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
+func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) (Responder[E], error) {
+	a := Responder[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
 	var timeout time.Duration
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = max(deadline.Sub(a.arrived), 1)
@@ -79,7 +79,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 }
 
 // Conclude takes the handler's result, adds the pushback to the answer, and returns the error to answer with.
-func (a *Answer[E]) Conclude(err error) error {
+func (a *Responder[E]) Conclude(err error) error {
 	a.request.CloseEarlyStop()
 	switch {
 	case a.request.Stall.Refused():
@@ -99,14 +99,14 @@ func (a *Answer[E]) Conclude(err error) error {
 }
 
 // Panicked is Conclude for a handler that did not return. Whoever recovers may answer with a retryable code.
-func (a *Answer[E]) Panicked() {
+func (a *Responder[E]) Panicked() {
 	a.request.CloseEarlyStop()
 	a.end(false)
 	a.send(gatherPushback(a.Run, wire.Pushback{}, nil, time.Now()))
 }
 
 // end is told whether the handler succeeded or gave the application's final word.
-func (a *Answer[E]) end(answered bool) {
+func (a *Responder[E]) end(answered bool) {
 	a.request.Stall.End(answered)
 	if value := rerunValue(a.Run, a.derivesKeys); value != "" {
 		a.exchange.SetTrailer(wire.Rerun, value)
@@ -114,7 +114,7 @@ func (a *Answer[E]) end(answered bool) {
 }
 
 // send adds p to whatever pushback the handler has set by itself.
-func (a *Answer[E]) send(p wire.Pushback) {
+func (a *Responder[E]) send(p wire.Pushback) {
 	all := p.Merge(a.exchange.HandlerPushback(time.Now()))
 	a.exchange.SendPushback(p)
 	if p.RetriesFailing && !p.Stop {
@@ -127,7 +127,7 @@ func (a *Answer[E]) send(p wire.Pushback) {
 }
 
 // stopEnvoy repeats a stop in the only form that Envoy obeys.
-func (a *Answer[E]) stopEnvoy() {
+func (a *Responder[E]) stopEnvoy() {
 	if wire.CameThroughEnvoy(func(name string) []string { return a.exchange.Header(name) }) {
 		a.exchange.SetTrailer(wire.EnvoyRateLimited, "true")
 	}
@@ -135,7 +135,7 @@ func (a *Answer[E]) stopEnvoy() {
 
 // refuseRetry answers a retry that a stalled server has not run. Stock clients obey the stop. Ours learn from
 // the second trailer that it holds for this replica alone.
-func (a *Answer[E]) refuseRetry() error {
+func (a *Responder[E]) refuseRetry() error {
 	a.exchange.SendPushback(wire.Pushback{Stop: true})
 	a.exchange.SetTrailer(wire.Stalled, wire.Yes)
 	a.stopEnvoy()
@@ -158,7 +158,7 @@ func readTerms[E Exchange](s *Server, e E, isRetry bool) (terms layer.Terms, err
 
 // fail tells the caller of a handler that failed with err whether and when to retry.
 // fleet is nil if the failure says nothing about the fleet's retries.
-func (a *Answer[E]) fail(fleet *allowance.Bucket, err error) error {
+func (a *Responder[E]) fail(fleet *allowance.Bucket, err error) error {
 	now, st := time.Now(), fault.Status(err)
 	asked, _ := fault.Classification(err)
 	p := gatherPushback(a.Run, asked, st, now)

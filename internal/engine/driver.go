@@ -60,9 +60,9 @@ type Target interface {
 	DurableAck() *atomic.Bool
 }
 
-// A Call is one call in progress: policy's state machine, with the call's key and what it tells the handler
+// A Driver takes one call through policy's state machine. It also holds the call's key, and what it tells the handler
 // or the Do around it. One goroutine uses it at a time.
-type Call struct {
+type Driver struct {
 	client               *Client
 	ctx                  context.Context
 	method               string
@@ -107,7 +107,7 @@ type Call struct {
 }
 
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
-func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req Request, now time.Time) error {
+func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, req Request, now time.Time) error {
 	c.client, c.method, c.stream, c.run = client, req.Method, req.Stream, layer.From(ctx)
 	c.clientStream = req.ClientStream
 	c.askedKeys = keyRequest{req.KeyChoice, strings.Join(req.HeaderKeys, "\n")}
@@ -152,7 +152,7 @@ func Begin[T Target](ctx context.Context, c *Call, client *Client, target T, req
 }
 
 // End tells the handler or the Do around the call whether it left a write behind.
-func (c *Call) End() {
+func (c *Driver) End() {
 	if c.inDoubt {
 		defer c.run.Writes().CountDoubt(-1) // By then any write that the server reported has been counted.
 	}
@@ -168,7 +168,7 @@ func (c *Call) End() {
 }
 
 // hazard says which reruns would repeat the call's write, if it is sent.
-func (c *Call) hazard() layer.Hazard {
+func (c *Driver) hazard() layer.Hazard {
 	switch safety := c.budget.Safety; {
 	case c.run == nil, safety == policy.Idempotent:
 		return layer.RerunSafe
@@ -183,31 +183,33 @@ func (c *Call) hazard() layer.Hazard {
 
 // countWrite replaces the call's entry in the run's writes. It adds before it takes away, so that a
 // concurrent reader never sees the count at zero in between.
-func (c *Call) countWrite(hazard layer.Hazard) {
+func (c *Driver) countWrite(hazard layer.Hazard) {
 	c.run.Writes().Count(hazard, 1)
 	c.run.Writes().Count(c.counted, -1)
 	c.counted = hazard
 }
 
-func (c *Call) deduplicated() bool { return c.durableAck != nil && c.key != "" && c.durableAck.Load() }
+func (c *Driver) deduplicated() bool {
+	return c.durableAck != nil && c.key != "" && c.durableAck.Load()
+}
 
 // Context returns the context that the call's attempts derive from.
-func (c *Call) Context() context.Context { return c.ctx }
+func (c *Driver) Context() context.Context { return c.ctx }
 
 // Budget returns the call's budget, which must not be changed.
-func (c *Call) Budget() *policy.Budget { return c.budget }
+func (c *Driver) Budget() *policy.Budget { return c.budget }
 
 // Key returns the idempotency key that the next attempt carries, or "".
-func (c *Call) Key() string { return c.key }
+func (c *Driver) Key() string { return c.key }
 
 // MaybeSent reports whether any attempt may have reached a server.
-func (c *Call) MaybeSent() bool { return c.maybeSent }
+func (c *Driver) MaybeSent() bool { return c.maybeSent }
 
 // AssumeSent is for a transport that has lost track of an attempt, say through a panic.
-func (c *Call) AssumeSent() { c.maybeSent = true }
+func (c *Driver) AssumeSent() { c.maybeSent = true }
 
 // Responded is [policy.Call.Responded]. route is the attempt's.
-func (c *Call) Responded(sent policy.Step, route *replica.Route) {
+func (c *Driver) Responded(sent policy.Step, route *replica.Route) {
 	c.establish(sent, true)
 	route.Responded()
 	c.handler.calls.Answered(c.handler.method, loops.Repeat{})
@@ -221,14 +223,14 @@ func (c *Call) Responded(sent policy.Step, route *replica.Route) {
 }
 
 // Established is [policy.Call.Established].
-func (c *Call) Established(sent policy.Step) { c.establish(sent, false) }
+func (c *Driver) Established(sent policy.Step) { c.establish(sent, false) }
 
 // Keeper returns the Keep that the call is made in, or nil.
-func (c *Call) Keeper() *layer.Keeper { return c.run.Keeper() }
+func (c *Driver) Keeper() *layer.Keeper { return c.run.Keeper() }
 
 // Awaited reports whether other calls may be waiting to hear how the running attempt goes: it may be a probe, hold
-// a token, or be part of a Keep. Otherwise a stream can save itself the timer for [Call.Established].
-func (c *Call) Awaited() bool { return c.budget.MaxPause > 0 || c.retried || c.Keeper() != nil }
+// a token, or be part of a Keep. Otherwise a stream can save itself the timer for [Driver.Established].
+func (c *Driver) Awaited() bool { return c.budget.MaxPause > 0 || c.retried || c.Keeper() != nil }
 
 // A Plan is what a transport needs to know to make one attempt.
 type Plan struct {
@@ -246,7 +248,7 @@ type Plan struct {
 }
 
 // Plan returns the Plan for a Send step.
-func (c *Call) Plan(step policy.Step) Plan {
+func (c *Driver) Plan(step policy.Step) Plan {
 	if c.maybeSent {
 		c.warnIfUnacknowledged()
 	}
@@ -271,7 +273,7 @@ func (p Plan) AppendHeaders(pairs []string) []string {
 }
 
 // learnFromAnswer reads what a server says about keys and reruns.
-func (c *Call) learnFromAnswer(route *replica.Route, r *Result) {
+func (c *Driver) learnFromAnswer(route *replica.Route, r *Result) {
 	ack, rerun, succeeded := r.Trailer[wire.Ack], r.Trailer[wire.Rerun], r.Err == nil
 	rerunRepeats := slices.Contains(rerun, wire.RerunNever) || len(r.Header[wire.EarlyStop]) > 0
 	c.maybeSent = true
@@ -297,21 +299,21 @@ func (c *Call) learnFromAnswer(route *replica.Route, r *Result) {
 }
 
 // acknowledged reports whether the server is known to keep the call's reply for a retry.
-func (c *Call) acknowledged() bool {
+func (c *Driver) acknowledged() bool {
 	return c.deduplicated() || c.keyedUnary() && c.client.keySupport(c.method).acknowledged.Load()
 }
 
 // collectable is acknowledged for a server that may do so, since it has not yet shown otherwise.
-func (c *Call) collectable() bool {
+func (c *Driver) collectable() bool {
 	return c.acknowledged() || c.keyedUnary() && !c.client.keySupport(c.method).succeeded.Load()
 }
 
-func (c *Call) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
+func (c *Driver) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
 
 // mayHaveMissedStop reports whether a failed attempt got no answer, where that answer may well have said that sending
 // the request again repeats a write. It may have if the method's answers have lately said so. And a handler that sends
 // its headers by itself leaves its server no way to send an early stop.
-func (c *Call) mayHaveMissedStop(r *Result) bool {
+func (c *Driver) mayHaveMissedStop(r *Result) bool {
 	if r.NeverSent || len(r.Trailer) > 0 || c.budget.Safety != policy.Keyed {
 		return false
 	}
@@ -320,7 +322,7 @@ func (c *Call) mayHaveMissedStop(r *Result) bool {
 }
 
 // serverMayWriteUnrepeatably is true of a Keyed unary method until its answers have shown otherwise.
-func (c *Call) serverMayWriteUnrepeatably() bool {
+func (c *Driver) serverMayWriteUnrepeatably() bool {
 	if !c.keyedUnary() {
 		return false
 	}
