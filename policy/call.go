@@ -20,8 +20,9 @@ type Call struct {
 	ctx     context.Context
 	// run is the handler or the Do that the call is made in, or nil.
 	run *layer.Run
-	// These two are for a Do or a Keep. inner belongs to the latest run of its function. hazard says whether it is safe
-	// to run the enclosing handler or Do again, given that this function has run.
+	// These two are for a Do or a Keep. hazard is RepeatsAlways if the budget is Unsafe or Confirmed. The function then
+	// counts as a write that must not be repeated, so no handler or Do around it may run again. inner is what the
+	// function's latest run shares with the calls inside it.
 	hazard layer.Hazard
 	inner  *layer.Loop
 	budget *Budget
@@ -34,7 +35,8 @@ type Call struct {
 	tally    tally
 	history  history
 	holds    holds
-	// mark tells the gate whether the dependency has answered anyone since the call began.
+	// mark is the dependency's count of answers when the call began, or last resumed. The circuit breaker compares it
+	// with the present count, to see whether any call has had an answer since.
 	mark pause.Mark
 	// wakes is Request.Wakes, and after is Request.After until the first step.
 	wakes bool
@@ -234,10 +236,11 @@ func (c *Call) superseded(a attempt, err error, now time.Time) Step {
 func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	h, at, pushback := &c.history, now.Sub(c.start), f.allPushback()
 	silent := fault.IsSilence(f.Err)
-	// Only the clock can tell any other timeout. At a deadline grpc-go may give any code, and may return before
-	// the context is done.
+	// Apart from an IdleTimeout, we tell a timeout by the clock and not by the error. At a deadline grpc-go may give
+	// any code, and may return before the context is done.
 	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || silent
-	// Failover has cut a moved attempt short on the promise of another, so no classifier may take that away.
+	// A "moved" attempt is one that failover cancelled in order to retry it on another replica. It is always retryable,
+	// whatever the classifier says, or failover would have ended a call that might yet have succeeded.
 	switch retryable := f.report.Moved || c.retrier.retryable(c.budget, f, outOfTime); {
 	case retryable && (outOfTime || f.timedOut || f.report.Moved):
 		h.kind = timedOut
@@ -267,11 +270,13 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.nextPrice = tokenCarriedOver
 	case f.report.Moved:
 		h.nextPrice = free // It takes the place of an attempt that no server is working on.
-	// The IdleTimeout itself keeps the retries after a long silence few.
+	// An attempt that was never sent added no load. A stream that was silent for a second or more can fail that way at
+	// most once a second, so its retries need no token to limit them.
 	case f.NeverSent, silent && at-a.start >= clock.Steady:
 		h.nextPrice = free
-	// A retry that only waits for the reply of a write which is still running adds no work. That holds until calls
-	// that have waited in vain empty the allowance: see giveUp.
+	// A retry that only waits for the reply of a write which is still running adds no work, so it is free while the
+	// bucket is over half full. If calls keep giving up on such writes, the server is probably stalled. giveUp then has
+	// the bucket emptied, and these retries need a token again.
 	case h.collects && f.report.Acknowledged && c.retrier.allowance.Failures.Level(now) > 0.5:
 		h.nextPrice = free
 	case outOfTime:
@@ -355,8 +360,8 @@ func (c *Call) Established(sent Step, now time.Time) {
 	}
 }
 
-// awaited reports whether the attempt that is running follows a pause or a failure, so that other calls may
-// be waiting to hear how it goes.
+// awaited reports whether other calls may be waiting for the result of the running attempt. That is so if it follows a
+// pause, since it may be the probe, or a failure, since it may hold a token that a success would give back.
 func (c *Call) awaited() bool { return c.holds.ticket != nil || c.tally.started > 1 }
 
 // Abort ends the call as if its context had been cancelled with cause, and returns Done. Call it in

@@ -94,23 +94,27 @@ func (c *Call) mayRetry(f *Failure, now time.Time) verdict {
 }
 
 // wouldLengthenQueue reports whether a retry after an error would add to servers that are already falling behind. The
-// allowance cannot see that, since such a retry succeeds and gets its token back while other calls time out behind it.
-// A retry after a timeout gets no refund, and a server that refuses work or gives a hint is minding its own queue.
-// A connection that breaks takes its queue with it. Long-lived work is spared, since it would end for good.
+// allowance cannot prevent that, since such a retry succeeds and gets its token back while other calls time out behind
+// it.
+//
+// Several failures are exempt. A retry after a timeout gets no refund, so the allowance does limit it. A server that
+// refuses work or gives a hint is controlling its own load. When a connection breaks, the requests queued on it are
+// gone too. And long-lived work would end for good if it were not retried.
 func (c *Call) wouldLengthenQueue(f *Failure, now time.Time) bool {
 	return c.history.reading == health.Failed && !f.Unanswered && !f.allPushback().Hinted && !c.history.longLived && !c.budget.Allowance.Disabled &&
 		!c.mustPause() && c.retrier.strain.Strained(now)
 }
 
-// wouldBeRefusedAgain keeps a refusal that no retry gets past from spending the tokens that could rescue others. It
-// may still use the top of the bucket, since only a retry can show that it has passed.
+// wouldBeRefusedAgain reports whether retries after this kind of refusal keep being refused too, as when a tenant is
+// over its quota. They should not spend tokens that could rescue other calls. They are still allowed while the bucket
+// is at least 90% full, since only a retry can show that the cause has gone.
 func (c *Call) wouldBeRefusedAgain(f *Failure, now time.Time) bool {
 	const top = 0.9
 	return c.history.reading == health.Refused && !c.history.longLived && c.payer().Level(now) < top && c.retrier.refusals.Hopeless(f.Err, now)
 }
 
-// couldRepeatWrite is never true of an Idempotent or a Keyed call's own attempt: the first may be repeated,
-// and the second relies on its key.
+// couldRepeatWrite reports whether a retry could make a write take effect twice. For an Idempotent or a Keyed method
+// that is so only if f.Unrepeatable says it: the first is safe to repeat, and the second relies on its key.
 func (c *Call) couldRepeatWrite(f *Failure) bool {
 	return f.Unrepeatable || !f.NeverSent && match.Repeats(c.budget.Safety, f.Deduplicated)
 }
@@ -121,7 +125,8 @@ func (c *Call) forbids(f *Failure) Reason {
 	case f.Pushback.Stop:
 		return ReasonServerStop
 	case f.Pushback.RetriesFailing && c.history.kind.retryable() && !f.NeverSent && !c.history.othersWell && !c.waitsOutStall(f):
-		// The server speaks only for itself. With no recent success to say otherwise, take it for all replicas.
+		// The server says only that the retries which reach it are failing, and another replica may be healthy. But
+		// none of our recent attempts has succeeded, so assume that all replicas are failing.
 		return ReasonServerStop
 	case c.history.kind.retryable() && c.retrier.retriesOff():
 		return ReasonRetriesOff
@@ -219,8 +224,9 @@ func (c *Call) mayHedge(now time.Time) bool {
 		c.ctx.Err() == nil && c.timeLeft(now.Sub(c.start)) > 0 && c.retrier.allowance.Failures.TakeSpare(now)
 }
 
-// beginAsRetry is the first step of a call that has a Request.After. It takes the earlier attempts for its own,
-// and has one more. The outer loop has had its own back-off, so only what is left of a hint is waited for.
+// beginAsRetry is the first step of a call that a loop outside the driver is making as a retry: see Request.After. The
+// call counts that loop's earlier attempts as its own, and may make one more. The loop has already waited for its own
+// back-off, so the call waits only for what is left of the server's hint.
 func (c *Call) beginAsRetry(now time.Time) Step {
 	f, h := *c.after, &c.history
 	f.report = new(health.Report)

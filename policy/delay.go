@@ -36,8 +36,8 @@ func (c *Call) jittered(series clock.Backoff, n int) time.Duration {
 	return series.Delay(n, 2*clock.Roll(c.ctx)-1)
 }
 
-// spacing returns the time between tries that use no attempt or pay no token. The least keeps a zero BaseDelay
-// from spinning.
+// spacing returns the time between tries that use no attempt or pay no token, such as probes. It is BaseDelay, held to
+// between 10 ms and a second. Without that minimum, a BaseDelay of zero would retry in a tight loop.
 func (b *Budget) spacing() time.Duration { return min(max(b.BaseDelay, leastSpacing), mostSpacing) }
 
 // jitterHint lengthens a hint at random, so that clients that got the same hint do not come back together.

@@ -54,8 +54,9 @@ type Failure struct {
 
 	// beneath is the pushback from the calls that a run of Do made in this process.
 	beneath wire.Pushback
-	// These are for a run of Keep. ignoresBeneath drops that pushback. timedOut says that the run failed
-	// because a call inside it ran out of time, and busy that it had messages, so its length is no sign of health.
+	// These are for a run of Keep. ignoresBeneath says to disregard the field beneath. timedOut says that the run
+	// failed because a call inside it ran out of time. busy says that the run received messages, so it was no quiet
+	// watch, and its having lasted long does not show that it was healthy.
 	ignoresBeneath, timedOut, busy bool
 	// report is what our own engine has added. It is never nil once the Failure is normalized.
 	report *health.Report

@@ -49,7 +49,8 @@ func (c *Call) giveUp(v verdict, interrupted interruption, now time.Time) Step {
 	return Step{Action: Done, Err: c.result}
 }
 
-// failInWait is giveUp for a call whose last line in the log said that it would be retried.
+// failInWait is giveUp for a call that ends while waiting to retry. Its last line in the log said that it would be
+// retried, so failInWait logs another to correct that.
 func (c *Call) failInWait(v verdict, interrupted interruption, now time.Time) Step {
 	c.log(c.history.attempt, v, c.history.err, now)
 	return c.giveUp(v, interrupted, now)

@@ -53,7 +53,8 @@ type success struct {
 	refund *allowance.Bucket
 }
 
-// noteSuccess tells all that watches the dependency's health, except the gate.
+// noteSuccess reports a success to everything that tracks the dependency's health, and to the allowance. The caller
+// tells the circuit breaker separately, with tellGateOfAnswer.
 func (r *Retrier) noteSuccess(s success, now time.Time) {
 	r.noteAnswer(s.peer, s.began)
 	r.strain.Note(health.Succeeded, s.began, s.allowed, now.Sub(s.began))

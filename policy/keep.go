@@ -17,23 +17,28 @@ import (
 // retryably, and returns nil when fn does. fn owns its stream and its cursor, and carries on where it stopped.
 // It runs on the caller's goroutine with no timeout. Its context ends when it returns, which frees its streams.
 //
-// fn calls progress each time that it has dealt with a message and moved its cursor. That gives the work all
-// its attempts and its Total again, so those bound only a stretch with no progress. A run also renews them if
-// it has waited a second for a stream that may stay quiet. progress is cheap, safe for concurrent use,
+// fn calls progress each time that it has dealt with a message and moved its cursor. Keep then starts counting
+// MaxAttempts and Total afresh, so they limit only how long the work may fail without making progress. A run also
+// renews them if it has waited a second for a stream that may stay quiet. progress is cheap, safe for concurrent use,
 // and does nothing once its run has ended.
 //
-// Keep is one layer with the calls that fn makes. They get one attempt each in a rerun, until it has made progress.
-// A rerun gives the writes since the last progress the same idempotency keys, and does not happen if it would
-// repeat one of them. So declare the watched method Idempotent, and do not call progress for a mere greeting:
-// a write that the rerun has yet to make again would get a new key.
+// Keep and the calls that fn makes do not multiply each other's retries: when Keep runs fn again, those calls get one
+// attempt each until fn calls progress.
 //
-// Keep takes the budget that has no Method, anew at each failure, so an Update reaches work that is under way. If a
-// call inside it uses up its own attempts and fn returns that error, Keep ends too, unless the call only failed to
-// connect or met a stalled server. Cancel ctx to end it: Keep learns that a connection was closed only in its next run.
+// A rerun makes the writes since the last progress again, so Keep gives them the same idempotency keys as before. If
+// one of them could take effect twice, Keep does not rerun fn. So declare the watched method Idempotent, or opening the
+// watch may count as such a write. And do not call progress for a message that leaves the cursor where it was, such as
+// a server's greeting: Keep would forget the keys, and a write that the rerun has yet to make again would get a new
+// one.
+//
+// Keep uses the budget that has no Method. It looks that up again at each failure, so an Update reaches work that is
+// under way. If a call inside fn uses up its own attempts and fn returns that error, Keep ends too, unless the call
+// only failed to connect or met a stalled server. To end Keep, cancel ctx. If you only close the connection, Keep does
+// not learn of that until its next run.
 //
 // What follows a retryable failure depends on the run that failed, and the same holds for interceptor.Resume:
 //   - If it lasted a second, and made progress or was quiet, the attempts and Total are renewed. The next run is
-//     free, and starts after BaseDelay, but at least 10 ms and at most a second.
+//     free. It starts after BaseDelay, held to between 10 ms and a second, give or take 30%.
 //   - If it made progress but broke sooner, they are renewed with one attempt used, and the wait grows with each
 //     such break to at least a second. The retry takes a token, which comes back when it delivers.
 //   - If it could not connect, it uses no attempt or token, but Total runs on. The wait doubles up to a second.
@@ -58,7 +63,8 @@ func (r *Retrier) Keep(ctx context.Context, fn func(ctx context.Context, progres
 	return step.Err
 }
 
-// timeoutSlack lets a call inside a run time out before the run is taken to be well.
+// timeoutSlack is added to AttemptTimeout before Keep assumes that a run which has not failed is healthy. It gives a
+// call inside the run the time to report its own timeout first.
 const timeoutSlack = 50 * time.Millisecond
 
 // A keptRun is one run of Keep's function. Other goroutines may report on it while it lasts.
@@ -66,7 +72,7 @@ type keptRun struct {
 	call   *Call
 	step   Step
 	keeper *layer.Keeper
-	// run has responded once the function has made progress.
+	// run.HasResponded reports whether the function has called progress.
 	run *layer.Run
 
 	// mu guards the call until the run has ended.
@@ -82,7 +88,8 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1}, keeper)
 	defer k.end()
 	if c.awaited() {
-		// A function that uses no stream of ours has no other way to show that it is well.
+		// Other calls may be waiting for this run's result, which could be weeks away. If the function uses none of our
+		// streams, we cannot see its server answer. So count the run as a success once it outlasts AttemptTimeout.
 		defer time.AfterFunc(clock.Add(c.limits.timeout, timeoutSlack), func() {
 			defer fault.Contain(ctx, c.retrier.Logger)
 			k.establish()

@@ -10,21 +10,22 @@ import (
 	"github.com/retrybudget/retrybudget/internal/health/pause"
 )
 
-// This file holds what a call's attempts tell the gate about the dependency being down or back.
+// This file reports the results of a call's attempts to the gate, which is the dependency's circuit breaker.
 
 // tellGateOfFailure takes in the reading of attempt a, which c.history holds.
 func (c *Call) tellGateOfFailure(a attempt, f *Failure, now time.Time) {
 	switch reading := c.history.reading; {
 	case c.credited == a.id:
-		// This is a stream that did find the dependency there.
+		// This is a stream that was already counted as a success, so its later failure is no sign of an outage.
 	case c.inner.CalledDependency():
-		// The calls inside a Do or a Keep have spoken for themselves.
+		// The calls inside this Do or Keep have reported their own results, which must not be counted twice.
 	case reading.ServerInTrouble():
 		c.countTowardsOutage(a, f.Err, now)
 	case reading.ServerIsThere():
 		c.tellGateOfAnswer(now)
 	case reading == health.Closed:
-		// Each waiting Do must run to find out that the connection is closed, and none would reach the server.
+		// The program has closed the connection. Each waiting Do must run to find that out, and none of them can reach
+		// the server, so the gate need not space them out as it does probes.
 		c.ticket().Withdraw()
 	}
 	c.leaveGate()

@@ -13,13 +13,18 @@ import (
 	"github.com/retrybudget/retrybudget/internal/wire/match"
 )
 
-// This file holds the two waits that depend on other calls: a pause while the dependency is down, and a
-// retry's wait for a token that another retry may give back.
+// This file holds the two waits that depend on other calls.
+//
+// The first is a pause. The "gate" (package pause) is the dependency's circuit breaker. While the dependency is down, a
+// call that has a MaxPause waits at the gate instead of failing, and one call at a time is sent as a probe.
+//
+// The second is the wait of a retry that found no token, while another retry may still succeed and give one back.
 
 // pollEvery is how often a call looks again if its driver cannot be woken.
 const pollEvery = 50 * time.Millisecond
 
-// probesPerDeadline is how many probes should fit within the deadline of a call that is waiting for them.
+// probesPerDeadline is how many probes should fit within the deadline of a call that is waiting for them. For example,
+// a call with a deadline of 2 s may probe 100 ms after the last probe, instead of a second after it.
 const probesPerDeadline = 20
 
 // holds is what a call has in the queues that it shares with other calls.
@@ -36,7 +41,8 @@ type holds struct {
 	since, end time.Duration
 	// paused is the length of the call's earlier pauses together.
 	paused time.Duration
-	// keep is the time that waits for a token leave for the attempt. The first of them settles it.
+	// keep is how much time the call saves for the attempt itself when it waits for a token. It is set at the first
+	// such wait, since halving the time left at every wait would leave the attempt almost none.
 	keep time.Duration
 }
 
@@ -63,7 +69,8 @@ func (c *Call) stopWaking() {
 	}
 }
 
-// wakeable returns a Wait step that wake ends early. wake is nil if the driver does not heed Step.Wake.
+// wakeable returns a Wait step, and a function that another call can use to end that wait early. If the driver does not
+// heed Step.Wake, wake is nil and the step lasts for pollEvery.
 func (c *Call) wakeable() (step Step, wake func()) {
 	c.stopWaking()
 	if !c.wakes {
@@ -92,18 +99,19 @@ func (c *Call) endWait(at time.Duration) {
 	c.stopWaking()
 }
 
-// mustPause reports whether the dependency is down and the call is one that waits for it. A call made inside
-// a probe does not, since it would be waiting for itself.
+// mustPause reports whether the dependency is down and the call's budget says to wait for it. A call does not pause if
+// it is part of a probe, as when the probe is a Do whose function makes the call. The gate is waiting for that probe's
+// result, so each would wait for the other.
 func (c *Call) mustPause() bool {
 	gate := &c.retrier.gate
 	return c.budget.MaxPause > 0 && gate.Closed() && !c.run.AtGate(gate).LetThrough()
 }
 
-// A passage is how a call came through the gate.
+// A passage says whether the gate let a call send its attempt, and how.
 type passage uint8
 
 const (
-	// held means that it has not: it must wait, or it has ended.
+	// held means that the call may not send: it must go on waiting, or it has ended.
 	held passage = iota
 	// unhindered is for a call that did not pause, or that no other call was waiting for.
 	unhindered
@@ -111,13 +119,15 @@ const (
 	inTurn
 )
 
-// passGate is asked before each attempt but a hedge. If the call is held, step is what it must do instead.
+// passGate asks the circuit breaker whether the call may send, and begins or continues a pause if not. The call asks
+// before each attempt except a hedge. If the call is held, step is what it must do instead.
 func (c *Call) passGate(now time.Time) (step Step, how passage) {
 	h, at := &c.holds, now.Sub(c.start)
 	if h.kind != inPause && !c.beginPause(at, now) {
 		return Step{}, unhindered
 	}
-	// A call that is alone keeps at least half its time for the attempt.
+	// If no other call has come to the gate, this one waits for at most half its time, so that its attempt has the
+	// other half.
 	urge, urgentAt := pause.Patient, min(h.end, h.since+c.timeLeft(h.since)/2)
 	switch {
 	case at >= h.end:
@@ -161,7 +171,8 @@ func (c *Call) beginPause(at time.Duration, now time.Time) bool {
 	if c.tally.made == 0 {
 		terms.Spacing = c.budget.spacing()
 	}
-	// Calls go on pausing until a probe has found the dependency back. Those with near deadlines cannot spare a second.
+	// Calls go on pausing after the dependency has recovered, until a probe finds that out. A call with a near deadline
+	// could run out of time in the second between two probes, so it probes sooner.
 	terms.Spacing = min(terms.Spacing, max(c.schedule.callerEnd/probesPerDeadline, leastSpacing))
 	if h.ticket = c.retrier.gate.Join(terms, now); h.ticket == nil {
 		return false
@@ -195,7 +206,8 @@ func (c *Call) outlasted(interrupted interruption, now time.Time) Step {
 	return c.giveUp(escalate(ReasonDependencyDown), interrupted, now)
 }
 
-// askForToken returns a Wait step if the answer is to wait.
+// askForToken asks the allowance for the next retry's token. The step is of use only if the answer is allowance.Wait,
+// which means that there is no token now but another retry may give one back.
 func (c *Call) askForToken(share allowance.Share, now time.Time) (Step, allowance.Ruling) {
 	h, at := &c.holds, now.Sub(c.start)
 	if h.kind != forToken {

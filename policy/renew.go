@@ -6,30 +6,35 @@ import (
 	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
-// This file holds the rules that give a call attempts back, so that a resumed stream or a Keep can outlive
-// any number of failures. Each comes with a wait that bounds how often it can happen.
+// This file holds the rules that give a call its attempts back. A watch that runs for weeks will break more than
+// MaxAttempts times, so a resumed stream or a Keep ("long-lived work") must not count every failure. Each rule comes
+// with a wait, so that work which keeps failing cannot reconnect in a tight loop.
 
-// A relief is what a failed attempt gives back to its call.
+// A relief says why a failed attempt does not count in the usual way, and so what its call gets back.
 type relief uint8
 
 const (
 	noRelief relief = iota
-	// steady is for an attempt that worked for a while. The next is a new call in all but name, and is free.
+	// steady is for an attempt that was healthy before it broke: it lasted a second and made progress, or it was a
+	// quiet watch. The call gets all its attempts and its Total back, and the next attempt takes no token.
 	steady
-	// brief is for an attempt that made progress but broke soon. It counts as the first of a new call.
+	// brief is for an attempt that made progress but broke within a second. The call gets its Total back, and all its
+	// attempts but one. With a MaxAttempts of 3, it has 2 left.
 	brief
 	// unreached is for an attempt of long-lived work that never left the client. It uses no attempt, so the
 	// work waits for its server for as long as Total allows.
 	unreached
-	// probedInVain is the same for any call's probe in a pause, so that a few jobs can wait out a long restart.
+	// probedInVain is for a probe that could not connect while the dependency was down, whether or not its call is
+	// long-lived. It uses no attempt. Otherwise a few jobs would use up theirs on probes during a long restart.
 	probedInVain
 	// turnedAway is for an attempt of long-lived work that a stalled server did not run. It uses neither an attempt
 	// nor time, since the server has only asked the work to wait.
 	turnedAway
 )
 
-// relieve lifts the commit of a stream that can go on after f, and applies the relief that attempt a has earned.
-// wasProbe says that the attempt followed a pause.
+// relieve gives the call back whatever attempts and time the failed attempt a has earned. If the stream can resume from
+// where it broke, relieve also clears f.Committed, which would forbid a retry. wasProbe says that the attempt followed
+// a pause.
 func (c *Call) relieve(a attempt, f *Failure, wasProbe bool, now time.Time) {
 	h, at := &c.history, now.Sub(c.start)
 	switch h.relief = c.reliefFor(a, f, wasProbe, at); h.relief {
@@ -62,7 +67,8 @@ func (c *Call) reliefFor(a attempt, f *Failure, wasProbe bool, at time.Duration)
 	case c.waitsOutStall(f):
 		return turnedAway
 	case !f.NeverSent || f.Dropped:
-	// Near the end of its time a call's probes come ever faster, so there they must count.
+	// A call that is nearly out of time probes ever faster. So in its last two seconds each probe uses an attempt,
+	// which bounds their number.
 	case wasProbe && c.mustPause() && c.holds.paused < c.budget.MaxPause && c.timeLeft(at) > 2*mostSpacing:
 		return probedInVain
 	case c.history.longLived && c.limits.attempts > 1:
@@ -95,8 +101,10 @@ func (c *Call) waitsOutStall(f *Failure) bool {
 	return f.report.Stalled && c.limits.attempts > 1 && (c.history.longLived || c.budget.LongLived || f.Resume != nil)
 }
 
-// delayAfterRelief returns the wait that takes the place of the back-off. It doubles to a second while the
-// reliefs keep coming, whatever the budget or a hint says, so a stream that keeps breaking slows down.
+// delayAfterRelief returns the wait that takes the place of the back-off after a relief. It doubles with each relief in
+// a row, up to about a second, so a stream that keeps breaking slows down even if the budget or a hint asks for no
+// wait. With a BaseDelay of 100 ms, the waits are about 100, 200, 400, 800 and 1,000 ms. After a brief relief, the
+// budget's own back-off applies if that is longer.
 func (c *Call) delayAfterRelief(at time.Duration) time.Duration {
 	h := &c.history
 	delay := c.jittered(clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}, h.strain)

@@ -104,7 +104,8 @@ func (s *Set) add(b *Budget) error {
 	)
 }
 
-// agree settles a field that several budgets may give: the zero value yields, and others must be equal.
+// agree merges one budget's value of a field that all the budgets of a Set share. A budget may leave the field zero,
+// but those that set it must set the same value.
 func agree[T comparable](field string, settled *T, given T) error {
 	*settled = cmp.Or(*settled, given)
 	if cmp.Or(given, *settled) != *settled {
@@ -199,6 +200,7 @@ func (s *Set) ruleName(method string) string {
 	}
 	// gRPC accepts a name without its leading slash, and such a call must not escape its rule.
 	method = "/" + strings.TrimPrefix(method, "/")
-	// A name from the network can be huge. Cut one byte past the longest rule, it matches the same rules.
+	// A name from the network can be huge, so cut it short. One byte more than the longest rule is enough to match the
+	// same rules, and keeps the shortened name from equalling a rule by accident.
 	return method[:min(len(method), s.longest+1)]
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 )
 
-// shortWay is the part of the state machine that a call needs if its first attempt succeeds. Package first says why.
-// It holds no rule of its own: each method does what a Call would have done, through the same functions.
+// shortWay is the fast path for a call whose first attempt succeeds, which then needs no Call. Package first explains
+// how it is used. It has no rule of its own: each method does what a Call would have done, through the same functions.
 type shortWay struct{}
 
 func init() { first.Way = shortWay{} }

@@ -8,9 +8,13 @@ import (
 	"github.com/retrybudget/retrybudget/internal/health/peers"
 )
 
-// This file holds the parts of a Call's state. Every time in it counts from the start of the call.
+// This file holds the parts of a Call's state. Every point in time here is a Duration since the start of the call.
+//
+// The "driver" is the code that sends the attempts for a Call, such as the gRPC interceptor. The "allowance" is the
+// retry budget that all calls to the dependency share: a bucket of tokens, of which a retry takes one.
 
-// limits are the budget's, as the Request and the operator's ceiling lowered them.
+// limits are the budget's MaxAttempts, Total and AttemptTimeout, after the Request and the operator's ceiling
+// (RETRYBUDGET_MAX_ATTEMPTS) have lowered them.
 type limits struct {
 	attempts       int
 	total, timeout time.Duration
@@ -29,11 +33,13 @@ const (
 
 // A schedule holds the times that bound a call.
 type schedule struct {
-	// totalEnd is when Total runs out. A stream's idle time and its resumes move it on.
+	// totalEnd is when Total runs out. It moves later by the time that a stream did not spend waiting for its server,
+	// and Total starts afresh when a stream resumes after making progress.
 	totalEnd time.Duration
 	// callerEnd is the deadline of the caller's context.
 	callerEnd time.Duration
-	// retryEnd is when retries must be over. It is before callerEnd if a server keeps a reserve.
+	// retryEnd is when retries must be over. It is before callerEnd if the call is made in a handler whose server
+	// reserves some time to get its own answer back to its caller.
 	retryEnd time.Duration
 	// hintEnd is the earliest time for a retry that the server's hints allow.
 	hintEnd time.Duration
@@ -48,7 +54,8 @@ type tally struct {
 	made, skipped int
 	// started counts all the Send steps of the call, and running those that are not yet reported.
 	started, running int
-	// uncounted is how many of those started could not connect, and so used no attempt.
+	// uncounted is how many of the started attempts did not count against MaxAttempts, because they could not connect
+	// or a stalled server refused to run them: see relieve.
 	uncounted int
 	// timedOut counts the attempts that say the server may be stalled: see countTimeout.
 	timedOut int
@@ -79,13 +86,13 @@ type price uint8
 const (
 	// free is for a first attempt, and for a retry that adds no load.
 	free price = iota
-	// tokenForfeited is for a retry that may add to an overload. The token is gone even if it succeeds,
-	// unless it escapes a dead peer: see refundFor.
+	// tokenForfeited is for a retry that may add to an overload, such as one after a timeout. The token is gone even if
+	// the retry succeeds, unless the timeout was at a dead server and another one answered: see refundFor.
 	tokenForfeited
 	// tokenRefundable comes back if the retry succeeds, since the failure was then only a blip.
 	tokenRefundable
-	// tokenCarriedOver is a refundable token that an attempt paid before it failed to leave the client.
-	// The next attempt pays nothing, and earns the refund in its place.
+	// tokenCarriedOver is for the retry after an attempt that paid a refundable token but never left the client. That
+	// token bought nothing, so this retry reuses it, and earns the refund if it succeeds.
 	tokenCarriedOver
 )
 
@@ -120,10 +127,12 @@ type history struct {
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other
 	// attempts of a hedged call may fail later without saying it again.
 	forbidden Reason
-	// nextPrice is what a retry would cost, and afterRefusal says which bucket of the allowance it would pay from.
+	// nextPrice is what a retry would cost. afterRefusal says that it would pay from the separate bucket for retries
+	// after ResourceExhausted or HTTP 429.
 	nextPrice    price
 	afterRefusal bool
-	// othersWell says that one of the Retrier's few attempts before the last failure had succeeded.
+	// othersWell says that one of the Retrier's three attempts before the last failure had succeeded, whichever call
+	// made it. That suggests that some replica is healthy.
 	othersWell bool
 	// timedOutAt is the streak of the peer that the last failure timed out at, or nil.
 	timedOutAt *peers.Timeouts
@@ -131,11 +140,13 @@ type history struct {
 	stalled bool
 	// maybeSent says that a failed attempt may have reached a server.
 	maybeSent bool
-	// collects says that a retry would ask for the reply of a write that has timed out. It does not pause: the
+	// collects says that the last attempt was a write that timed out at a server which may deduplicate, so a retry
+	// would only fetch its reply. Such a retry skips the pause while the dependency is down, if it gets a token. The
 	// write may well be running, and slow writes alone would otherwise look like an outage that never ends.
 	collects bool
 
-	// relief is what the last failure gave back. strain counts the reliefs since the last steady one.
+	// relief is what the last failure gave back to the call: see renew.go. strain counts the reliefs in a row, and a
+	// steady one sets it back to 1. The higher it is, the longer the next wait. It is unrelated to health.Strain.
 	relief relief
 	strain int
 	// longLived is set for a Keep, and for a stream once it has resumed.
