@@ -14,10 +14,11 @@ import (
 	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
-// A Kind says what stands for the call in a derived key.
+// A Kind says what identifies a write when its key is derived: its request, a step name that the caller gave it, or the
+// fact that it opens a stream.
 type Kind string
 
-// The kinds are wire format.
+// These strings are hashed into derived keys, so changing one would change the keys.
 const (
 	ByRequest Kind = "request"
 	ByStep    Kind = "step"
@@ -26,7 +27,8 @@ const (
 
 // A Parent is the work that keys are derived from: a keyed request, or one Do.
 type Parent struct {
-	// Scope is asked at each call, by when interceptors have put the tenant in the context.
+	// Scope returns the tenant. Derive calls it for each write, and not when the request arrives, because a later
+	// interceptor may be the one that puts the tenant in the context.
 	Scope       func(context.Context) (string, error)
 	Key         string
 	Method      string
@@ -70,12 +72,14 @@ type Derived struct {
 	slot slot
 }
 
-// An Order says whether a key depends on the order of a run's writes. It does if equal writes go to different
-// destinations: nothing else tells them apart, so a rerun in another order gives each the other's key.
+// An Order says whether a key depends on the order of a run's writes. That happens when a run sends equal requests to
+// different destinations, since the destination is no part of the key. If a run writes to server A and then to B, A
+// gets ordinal 0 and B gets 1. A rerun that writes to B first swaps the keys, so neither server sees a duplicate.
 type Order struct {
 	// MattersIn is the innermost run that has made such writes, or nil.
 	MattersIn *Deriver
-	// Changed says that an earlier run of the same Do began with another of them.
+	// Changed says that the order did change: an earlier run of the same Do sent the first of those writes to another
+	// destination.
 	Changed bool
 }
 

@@ -1,4 +1,10 @@
 // Package keys makes, checks and derives idempotency keys.
+//
+// When a handler or a Do runs again, its writes must carry the same keys as before, or their servers could not
+// recognize them as duplicates. So a write's key is derived: it is a hash of the key of the enclosing work (the
+// [Parent]), of the write itself, and of an ordinal that tells identical writes apart. If a handler sends the same
+// Charge twice, the two get ordinals 0 and 1, and so different keys. A rerun counts from 0 again, and gets the same
+// two.
 package keys
 
 import (

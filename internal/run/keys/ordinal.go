@@ -84,8 +84,10 @@ type place struct {
 
 // A Loop gives every run of one Do the same keys. It is safe for concurrent use.
 //
-// A Do inside a run that derives keys must not reuse the keys of that run's other writes. So it borrows
-// each ordinal from the run around it, and keeps it for the same slot in its own later runs.
+// A Do inside a run that derives keys must not reuse the keys of that run's other writes. So it borrows each ordinal
+// from the run around it, and keeps it for the same slot in its own later runs. Say that a handler sends a write with
+// ordinal 0, and then a Do inside it sends an identical one. The Do borrows ordinal 1, and uses 1 in every rerun. The
+// handler's next identical write gets 2.
 type Loop struct {
 	parent Parent
 	// outer is nil for a Do that has a parent key of its own, and so borrows nothing.
@@ -178,8 +180,8 @@ func (d *Deriver) take(w write) (place, bool) {
 	if d.borrows() {
 		p, ok = d.loop.borrow(own, w)
 	}
-	// A destination that has changed since an earlier run may be only a new credential in the headers.
-	// It shows a new order once this run has had two destinations.
+	// The first write may have another destination than in an earlier run only because a credential in its headers was
+	// renewed. So report a changed order only if this run has itself sent the write to two destinations.
 	reordered := d.loop != nil && d.loop.reordered(w.digest, first)
 	if p.slot = own; first != w.destination {
 		p.order = Order{MattersIn: d, Changed: reordered || p.order.Changed}

@@ -2,9 +2,13 @@ package keys
 
 import "sync"
 
-// A Stretch gives keys to one run of a Keep. Unlike a Do, a Keep carries on where it stopped. So only the
-// writes since its last progress keep their keys in a rerun, and an equal write after that gets a new one.
-// It is safe for concurrent use.
+// A Stretch gives idempotency keys to the writes that one run of a Keep has made since it last reported progress.
+//
+// A Do starts from the beginning in each run, but a Keep carries on from its cursor. Say that it writes A, reports
+// progress, writes B and fails. The rerun writes B again, and must use the same key so that the server sees a
+// duplicate. If it writes another A, that is new work and gets a new key.
+//
+// A Stretch is safe for concurrent use.
 type Stretch struct {
 	outer *Deriver
 
@@ -37,7 +41,7 @@ func (s *Stretch) Deriver() *Deriver {
 	return s.run
 }
 
-// Progress forgets the keys so far.
+// Progress forgets the keys so far, since no rerun will go back to their writes. Later writes get new keys.
 func (s *Stretch) Progress() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -9,7 +9,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/run/keys"
 )
 
-// A Keeper is what the Run of a Keep's function has beyond that of a Do's.
+// A Keeper holds the state that one run of a Keep's function needs and a run of a Do's does not.
 type Keeper struct {
 	// IdleTimeout is for the streams inside whose own budget has none.
 	IdleTimeout time.Duration

@@ -6,9 +6,10 @@ import (
 	"github.com/retrybudget/retrybudget/internal/health/pause"
 )
 
-// A Loop is what one run of a Do or a Keep shares with the calls inside it. They may go to the Loop's own dependency,
-// and so stand at the same outage gate. Such a call must not wait at the gate for the very run that it is part of, and
-// its result must not be counted a second time as the run's.
+// A Loop is what one run of a Do or a Keep shares with the calls inside it. Those calls may go to the same dependency
+// as the Do itself, and so use the same circuit breaker (Gate). If the run is the breaker's probe, such a call must not
+// wait for the probe's result, since it would wait for itself. And the breaker must count the call's result only once,
+// and not again as the run's.
 type Loop struct {
 	Gate *pause.Gate
 	// Ticket is set if the run follows a pause at the Gate.
@@ -22,7 +23,7 @@ type Loop struct {
 // CalledDependency reports whether a call inside the run has gone to the Loop's own dependency. It is false for nil.
 func (l *Loop) CalledDependency() bool { return l != nil && l.calledDependency.Load() }
 
-// AtGate is the Loops around a call that stand at the same gate as that call.
+// AtGate finds the Loops around a call that use the same circuit breaker as that call.
 type AtGate struct {
 	run  *Run
 	gate *pause.Gate

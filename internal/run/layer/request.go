@@ -90,8 +90,9 @@ func (r *Run) RetryBy(deadline time.Time) (by time.Time, ok bool) {
 		}
 		switch own, _ := r.Deadline(); {
 		case own.After(deadline) && reserve == 0:
-			// Compare the outer runs with this run's deadline, so that a short timeout on the call cannot hide
-			// a context that was cut off from theirs.
+			// The call's deadline is earlier than this run's, so go on with the run's. Say that a handler has 5 s, a
+			// detached Do inside it 60 s, and the call 1 s. The call's 1 s fits within the handler's 5 s, and only the
+			// Do's 60 s shows that the handler's deadline no longer applies.
 			deadline = own
 		case !deadline.After(own) && reserve > 0 && !r.ended.Load():
 			return own.Add(-reserve), true

@@ -51,9 +51,10 @@ func (w Writes) Settle(hazard Hazard) {
 	}
 }
 
-// CountDoubt adds n to the calls in flight whose servers may be making an unrepeatable write. Such a server sends
-// an early stop too, but gRPC shows a unary call its headers only when it has ended. That is too late to pass the
-// warning on, so the handlers around the call must assume it.
+// CountDoubt adds n to the calls in flight whose servers may be making an unrepeatable write. Say that A calls B, and B
+// calls C, which makes such a write. C warns B not to retry (see earlystop.go), but gRPC shows a unary call its headers
+// only when it has ended, which is too late for B to warn A. So while its call is in flight, B assumes that C has
+// warned it.
 func (w Writes) CountDoubt(n int32) {
 	for q := w.run.Request(); q != nil; q = q.Run.parent.Request() {
 		if q.early.inDoubt.Add(n); n > 0 {

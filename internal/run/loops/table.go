@@ -20,7 +20,8 @@ type slot struct {
 	// owner is the Done channel of the request that has the slot. It tells requests apart, says when one has
 	// ended, and keeps nothing else of it alive.
 	owner <-chan struct{}
-	// turnedAway is the latest request that found the slot taken. crowded is set once there were two at a time.
+	// turnedAway is the latest request that found the slot taken. crowded is set once two live requests have been
+	// turned away, since the slot can then no longer remember them all.
 	turnedAway <-chan struct{}
 	crowded    bool
 	memory     Memory
@@ -45,7 +46,8 @@ func (t *Table) For(done <-chan struct{}) *Memory {
 		s.owner = done
 		s.memory.failed.Store(nil)
 		s.memory.answered.Store(0)
-		// A request that was turned away before may have had answers that nobody noted.
+		// This request may have been turned away before, and had answers that nobody noted. Assume that every method
+		// has answered, so that a poller is not mistaken for a retry loop.
 		if s.crowded || s.turnedAway == done {
 			s.memory.answered.Store(math.MaxUint64)
 		}
