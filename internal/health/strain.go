@@ -105,7 +105,8 @@ func (s *Strain) extend(now, allowed time.Duration) {
 	case s.hold == 0 || over > max(4*s.hold, relapseWithin):
 		s.hold = min(allowed, longestHold)
 	case over >= 0:
-		// The extra load came back and so did the queue. Each such round costs calls, so the rounds must grow rare.
+		// The queue came back soon after retries were allowed again. Each such relapse makes calls fail, so withhold
+		// retries for twice as long as last time.
 		s.hold = min(2*s.hold, longestHold)
 	}
 	s.until.Store(max(s.until.Load(), int64(now+s.hold)))

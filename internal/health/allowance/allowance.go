@@ -1,4 +1,5 @@
-// Package allowance is the token bucket that bounds retries across calls, on clients and servers.
+// Package allowance is the retry budget that calls share, on clients and servers. It is a token bucket: a retry takes a
+// token, and successes and time earn them. By default it holds 50, and five successes or ten seconds earn one.
 package allowance
 
 import (

@@ -69,8 +69,10 @@ func (c *Claim) Ask(now time.Time, mayWait bool, wake func()) Ruling {
 	return Wait
 }
 
-// Close ends the Claim, and gives back a token that was set aside for it but never used. Refund the token of a
-// retry that succeeded first, or the queue may take this for the last hope gone. It does nothing for nil.
+// Close ends the Claim, and gives back a token that was set aside for it but never used. It does nothing for nil.
+//
+// If the retry succeeded, refund its token before calling Close. Closing the last Claim that holds a refundable token
+// wakes all the waiting retries, and they are refused if the bucket is still empty.
 func (c *Claim) Close() {
 	if c == nil {
 		return

@@ -1,4 +1,10 @@
-// Package pause holds calls back while their dependency is down, and lets them go gradually when it returns.
+// Package pause is a circuit breaker that makes calls wait instead of failing them. It holds calls back while their
+// dependency is down, and lets them go gradually when it returns.
+//
+// The words are those of a gate, and so the reverse of a circuit breaker's: an open [Gate] lets calls through, and a
+// closed one has tripped. It closes after five failures in a row over at least a second. It then sends one waiting call
+// at a time as a probe. The first answer opens it, and the waiting calls leave through a window that starts at two
+// calls and grows, as in TCP's slow start, so that they do not overload the server again.
 //
 // It starts no goroutine and has no timer. Each waiting call sleeps by itself, and one of them, the
 // timekeeper, also wakes whenever a probe is due.
@@ -18,7 +24,8 @@ const (
 	downOver  = time.Second
 	// forgetAfter is how long failures stay evidence while no call is made.
 	forgetAfter = time.Minute
-	// maxWindow bounds the released calls that are in flight. Doubling alone would end in half of them at once.
+	// maxWindow bounds the released calls that are in flight. Without it, the last doubling of the window would release
+	// half of all the waiting calls at once.
 	maxWindow = 1000
 	// doubleEvery is how often the window doubles by itself once the dependency is back. If only answers widened it,
 	// calls that take 4 s would be let go 2, 4, 8 at a time, 4 s apart.
@@ -40,7 +47,8 @@ type Gate struct {
 
 	queues  [ranks]list.List
 	waiting int
-	// alone is the ticket of a call that found the Gate empty, until another call comes.
+	// timekeeper is the waiting call that wakes when a probe is due or the window should double. alone is the ticket of
+	// a call that found the Gate empty, until another call comes.
 	timekeeper, alone *Ticket
 
 	// window is how many released calls may be in flight. At zero only probes are sent.
@@ -62,8 +70,8 @@ type flight struct {
 	calls int
 	// generation goes up when the Gate stops waiting for them, so that their results are not counted later.
 	generation int
-	// lease is the longest of their timeouts, and since is when the last of them went. since is zero until a
-	// waiting call has told the Gate the time.
+	// The Gate stops waiting for these calls once lease has passed since the last of them went. lease is the longest of
+	// their timeouts. The Gate reads no clock, so since is zero until a waiting call next gives it the time in Ask.
 	lease time.Duration
 	since time.Time
 }
@@ -75,7 +83,8 @@ type OnBack func(ctx context.Context, at time.Time)
 // Closed reports whether calls that can pause should.
 func (g *Gate) Closed() bool { return g.closed.Load() }
 
-// A Mark is a point in the series of the dependency's answers. A call takes one as it begins.
+// A Mark is the number of answers that the dependency had given at some moment. A call takes one as it begins, so that
+// the Gate can tell later whether any call has been answered since.
 type Mark uint64
 
 // Mark returns the present point.
@@ -102,9 +111,10 @@ func (g *Gate) Failed(t *Ticket, failure Failure, now time.Time, onBack func(sin
 	}
 	g.forget(failure.Began)
 	f := &g.failures
-	// Two bad requests in a batch of good ones go on failing after all the others have been answered. Only a call
-	// that began since the last answer shows that the dependency has stopped answering. A call that was let go
-	// after a pause is as good as new.
+	// Count a failure only if its call began after the dependency's last answer. Otherwise two bad requests in a batch
+	// of good ones could close the Gate, since their retries go on failing after all the others have been answered. A
+	// call made for a retry from above is older than it looks, so it may add to a streak but not start one. A call that
+	// was let go after a pause always counts.
 	if t == nil && (failure.CallBegan != g.Mark() || failure.ForRetry && f.count == 0) {
 		return false
 	}
@@ -132,7 +142,8 @@ func (g *Gate) Answered(t *Ticket) (onBack OnBack) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	defer g.advance()
-	// Each answer lets two waiting calls go. A released call has left a place in the window for one of them.
+	// Each answer lets two waiting calls go. If the answer is to a released call, that call has just freed one place in
+	// the window, so the window grows by only one.
 	if g.land(t) && g.window > 0 {
 		g.window--
 	}

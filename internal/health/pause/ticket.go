@@ -7,7 +7,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/clock"
 )
 
-// leaseSlack gives an attempt that has timed out the time to say so.
+// leaseSlack is how long the Gate waits beyond an attempt's timeout, so that the call has time to report it.
 const leaseSlack = 100 * time.Millisecond
 
 // A Rank says how well a call would serve as a probe. The lowest that is waiting is chosen.
@@ -77,7 +77,7 @@ func (g *Gate) Join(terms Terms, now time.Time) *Ticket {
 	return t
 }
 
-// An Urge says how badly a waiting call needs to go.
+// An Urge says when a waiting call may go ahead of its turn. A call raises its Urge as its time runs out.
 type Urge uint8
 
 const (
@@ -136,17 +136,19 @@ func (t *Ticket) Ask(urge Urge, wake func(), now time.Time) Turn {
 	return Turn{Go: true, Alone: t.wasAlone, Err: t.err}
 }
 
-// keepTime sends a probe if one is due, and returns when to look again.
+// keepTime lets a call go as a probe if one is due, and returns how long keeper should sleep before it asks again.
 func (g *Gate) keepTime(keeper *Ticket, now time.Time) time.Duration {
-	// A call that never reports, because it ignores its timeout or its driver has gone, must not hold the others.
-	// Nor does a call with a short timeout wait longer than that for one with a long timeout.
+	// Stop waiting for the calls in flight once their timeout has passed. One that never reports, because it ignores
+	// its timeout or its driver has gone, would otherwise hold the others for ever. If the keeper's own timeout is
+	// shorter, use that, so that a call with 1 s is not stuck behind a probe with 90 s.
 	f := &g.flight
 	end := func() time.Time { return f.since.Add(min(f.lease, keeper.terms.Timeout)).Add(leaseSlack) }
 	if f.calls > 0 && !f.since.IsZero() && !now.Before(end()) {
 		g.window, *f = 0, flight{generation: f.generation + 1}
 	}
 	if f.calls == 0 {
-		// The newest call has the most time left. The oldest may be about to run out of it, and so would the next.
+		// Choose the newest call of the best rank as the probe, since it has the most time left. If we chose the
+		// oldest, each probe in turn could be about to run out of time, and fail even on a healthy server.
 		probe := keeper
 		if !keeper.terms.Polls {
 			probe = g.next((*list.List).Back)

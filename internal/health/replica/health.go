@@ -119,8 +119,9 @@ func (p pick) endAfterResponse(reading health.Reading) {
 	if r.Aside() {
 		return
 	}
-	// Such a replica passes every probe, and is then set aside anew by its next break. So the interval must
-	// grow with the streak, or the probes would stay 100 ms apart.
+	// A replica that responds and then breaks the stream passes every probe, and is set aside anew by its next break.
+	// That resets its interval. So work the interval out from the number of breaks, or the probes would stay 100 ms
+	// apart.
 	r.set.failuresInService++
 	if r.extend(&r.breaks, now) && r.mayBeSetAside() {
 		r.setAside(true)
@@ -171,9 +172,10 @@ func (r *Replica) endBreaks() {
 	r.breaks.length.Store(0)
 }
 
-// extend adds a failure to one of the replica's streaks, and reports whether that is now a reason to set it aside.
-// It is none unless another replica has answered since the streak began, and has not failed since that. The whole
-// dependency is otherwise in trouble, and no choice of replica would help. It needs mu.
+// extend adds a failure to one of the replica's streaks, and reports whether the replica should now be set aside. That
+// takes five failures in a row, and a healthy sibling: one that has answered since the streak began, and has not failed
+// since. Without such a sibling the whole dependency is in trouble, and no choice of replica would help. The caller
+// must hold the Set's mu.
 func (r *Replica) extend(s *failuresInARow, now time.Duration) bool {
 	n := s.length.Add(1)
 	if n == 1 {

@@ -17,8 +17,8 @@ const maxTried = 8
 type Probing uint8
 
 const (
-	// Reluctant is for a call that a sick replica might cost, since it would not be retried elsewhere.
-	// It is used only if no Willing call has come for a while.
+	// Reluctant is for a call that would not be retried elsewhere, and so would fail if the replica is still sick. It
+	// serves as a probe only if no Willing call has come in the 500 ms since the probe was due.
 	Reluctant Probing = iota
 	// Willing is for the first attempt of a call that can be retried elsewhere.
 	Willing

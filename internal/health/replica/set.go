@@ -1,4 +1,6 @@
-// Package replica judges the health of a connection's replicas, and steers attempts between them.
+// Package replica judges the health of a connection's replicas, and steers attempts between them. This is outlier
+// detection: a replica that does worse than the others, its "siblings", is ejected, or "set aside". It then gets an
+// occasional real call as a probe, and is brought back when it answers.
 //
 // A balancer keeps a [Set] of replicas. The engine gives each attempt a [Route], which the balancer finds in
 // the attempt's context: it says where the attempt should go, and is told where it went. When the attempt
@@ -21,7 +23,8 @@ const (
 	firstInterval, longestInterval = 100 * time.Millisecond, 5 * time.Second
 	// meanOver is about how many successes the mean time of an answer is taken over.
 	meanOver = 32
-	// overdue is how long a probe waits for a call that can be retried, before it takes any call.
+	// overdue is how long a probe that is due is saved for a call that could be retried elsewhere if it failed. After
+	// that, the first attempt of a call that could not may serve as the probe too.
 	overdue = 500 * time.Millisecond
 	// A stream that fails after it has lasted this long was no sign of sickness: every connection ends some day.
 	steadyAfter = 5 * time.Second

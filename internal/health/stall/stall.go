@@ -18,8 +18,9 @@ const (
 	stalledAfter = 5
 	// forgetAfter keeps a server with little traffic from refusing retries because of old trouble.
 	forgetAfter = time.Minute
-	// collectWithin is how many more of its caller's timeouts a deduplicated write may take. That is about
-	// as long as the caller's retries will ask for the reply.
+	// collectWithin is how many of its caller's timeouts a deduplicated write may run past its deadline before it
+	// counts as late. With a timeout of 1 s, it is late 4 s after it arrived. Until about then, the caller's retries
+	// are still asking for its reply, so its work is not wasted.
 	collectWithin = 3
 )
 
@@ -110,8 +111,9 @@ func (d *Detector) Begin(ctx context.Context, r *Request, a Arrival, hasKey func
 	return true
 }
 
-// streamsHaveWaited reports whether this stall has refused streams for forgetAfter. A watch keeps asking for as
-// long as it is refused, so five handlers that never return would keep it from a server with no other traffic for good.
+// streamsHaveWaited reports whether this stall has refused streams for forgetAfter, after which they are let in. A
+// refused watch only ever comes back as a retry. So on a server with no other traffic, nothing could succeed and end
+// the stall, and five handlers that never return would lock the watch out for good.
 func (d *Detector) streamsHaveWaited() bool {
 	d.refusingSince.CompareAndSwap(nil, new(time.Now()))
 	since := d.refusingSince.Load()
