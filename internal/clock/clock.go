@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// Never is a time that does not come.
+// Never is the largest Duration. It stands for no deadline, or for a wait that no timer ends.
 const Never time.Duration = math.MaxInt64
 
 // Steady is how long a stream must stay open to show that its server is there. It also bounds how often a

@@ -43,8 +43,8 @@ func (l *Limiter) Admit(level slog.Level, now time.Time) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	b := &l.buckets[(level-levels[0])/(levels[1]-levels[0])]
-	// Concurrent callers bring their times slightly out of order, which must earn nothing. A long way back
-	// is another clock, such as a test's.
+	// Concurrent callers may pass times that are slightly out of order, so a small step back earns no tokens. A step
+	// back of over a second means another clock, such as a test's, and counts as time that has passed.
 	if passed := now.Sub(b.updated); passed > 0 || passed < -time.Second {
 		b.tokens, b.updated = min(b.tokens+passed.Abs().Seconds()*perSecond, burst), now
 	}

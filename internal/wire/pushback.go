@@ -64,8 +64,9 @@ func WorthSending(code codes.Code, asked Pushback) bool {
 	return !IsFinal(code) || asked.Stop || asked.Hinted
 }
 
-// IsFinal reports whether a code is the application's last word on a request. Clients do not retry such an
-// answer by default, and a stop beside it would only cost a stock client a token of its throttle.
+// IsFinal reports whether a code, such as NotFound, is the application's definite answer to a request. Clients do not
+// retry such an answer by default. Adding a stop signal to it would only make a plain grpc-go client count it as a
+// failure in its retry throttle.
 func IsFinal(code codes.Code) bool {
 	switch code {
 	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition, codes.OutOfRange,

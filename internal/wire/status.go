@@ -22,7 +22,8 @@ func RetryableStatus(status int) bool {
 	}
 }
 
-// FinalStatus is IsFinal for an HTTP status. 499 is no answer: it says that the caller left.
+// FinalStatus is IsFinal for an HTTP status. 499 is not final, since a proxy uses it to say that the caller left before
+// the application answered.
 func FinalStatus(status int) bool {
 	return status >= FirstErrorStatus && status != 499 && !RetryableStatus(status)
 }

@@ -69,8 +69,8 @@ func Safety[S ~string](declared S, protoIdempotent bool, byDefault S) S {
 	return cmp.Or(declared, byDefault, "keyed")
 }
 
-// Repeats reports whether a method's policy.Safety forbids sending a request again that may have run.
-// deduplicated says that its server is known to keep keys durably.
+// Repeats reports whether sending a request again could repeat its write, so that the method's policy.Safety forbids a
+// retry once the request may have run. deduplicated says that its server is known to keep keys durably.
 func Repeats[S ~string](safety S, deduplicated bool) bool {
 	return safety == "unsafe" || safety == "confirmed" && !deduplicated
 }
