@@ -22,6 +22,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -224,11 +225,11 @@ func TestKeys(t *testing.T) {
 			c.send(ctx, "POST /a", strings.NewReader("another"))
 			c.send(ctx, "POST /a", order())
 			// A rule that is added meanwhile renames the request, and must not change its key.
-			require.NoError(t, c.transport.Update(setOf(t, map[string]func(*policy.Budget){"POST /a": safety(policy.Keyed)})))
+			require.NoError(t, c.transport.Update(setOf(t, map[string]func(*policy.Budget){"POST /a": wiring.Safety(policy.Keyed)})))
 		})))
 		keys := s.headers("Idempotency-Key")
 		assert.Equal(t, keys[:3], keys[3:])
-		assert.Equal(t, 3, distinct(keys))
+		assert.Equal(t, 3, rig.Distinct(keys))
 	})
 	rig.Bubble(t, "the derived keys are those of the protocol's test vectors", func(t *testing.T) {
 		c, s := overPipes(t, web(keyed), ok)
@@ -275,7 +276,7 @@ func TestKeys(t *testing.T) {
 		}
 		keys := s.headers("Idempotency-Key")
 		assert.Equal(t, keys[0], keys[1])
-		assert.Equal(t, 3, distinct(append(keys, "a")))
+		assert.Equal(t, 3, rig.Distinct(append(keys, "a")))
 	})
 	rig.Bubble(t, "without a scope, a handler's own gRPC call does not get its caller's key", func(t *testing.T) {
 		retry, err := interceptor.New(web())

@@ -20,8 +20,11 @@ import (
 
 	"github.com/retrybudget/retrybudget/httpretry"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
+
+var web = wiring.Web
 
 func TestMain(m *testing.M) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
@@ -30,15 +33,6 @@ func TestMain(m *testing.M) {
 }
 
 const ms = time.Millisecond
-
-// web returns WebRequest with changes.
-func web(changes ...func(*policy.Budget)) policy.Budget {
-	b := policy.WebRequest()
-	for _, change := range changes {
-		change(&b)
-	}
-	return b
-}
 
 // quick is for the real clock. Its waits are short, and its timeouts too long for a busy machine to reach.
 func quick(b *policy.Budget) {
@@ -257,5 +251,3 @@ func gaveUp(t *testing.T, err error, reason policy.Reason) {
 type roundTripper func(*http.Request) (*http.Response, error)
 
 func (f roundTripper) RoundTrip(r *http.Request) (*http.Response, error) { return f(r) }
-
-func distinct(values []string) int { return len(slices.Compact(slices.Sorted(slices.Values(values)))) }

@@ -11,7 +11,6 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -22,6 +21,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -188,7 +188,7 @@ func TestNetHTTPAddsNoAttemptsOfItsOwn(t *testing.T) {
 					map[int]policy.Reason{1: policy.ReasonUnsafe, 3: policy.ReasonAttemptsUsed}[c.arrivals])
 				s.Close() // This waits for any request that is still on its way to the handler.
 				assert.Len(t, s.arrived(), c.arrivals)
-				assert.Equal(t, 1, distinct(s.headers("Idempotency-Key")))
+				assert.Equal(t, 1, rig.Distinct(s.headers("Idempotency-Key")))
 			})
 		}
 	}
@@ -242,11 +242,11 @@ func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
 		var held atomic.Int64
 		count := func(w http.ResponseWriter, r *http.Request) {
 			n, _ := io.Copy(io.Discard, r.Body)
-			held.Store(liveHeap())
+			held.Store(rig.LiveHeap())
 			_, _ = io.WriteString(w, strconv.FormatInt(n, 10))
 		}
 		c, _ := v.start(t, web(quick, keyed), down, count)
-		before := liveHeap()
+		before := rig.LiveHeap()
 		// Inside Do, the body is also hashed for its key.
 		require.NoError(t, policy.Do(t.Context(), web(quick), func(ctx context.Context) error {
 			body, err := open()
@@ -260,13 +260,6 @@ func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
 		}))
 		assert.Less(t, held.Load()-before, int64(8<<20))
 	})
-}
-
-func liveHeap() int64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
 }
 
 // A slowCloser gives net/http's writer the time to send a request on a connection that is being closed.

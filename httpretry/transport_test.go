@@ -24,6 +24,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/httpretry"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/policy/policyfile"
 )
@@ -39,13 +40,11 @@ func setOf(t *testing.T, rules map[string]func(*policy.Budget)) *policy.Set {
 	return set
 }
 
-func safety(s policy.Safety) func(*policy.Budget) { return func(b *policy.Budget) { b.Safety = s } }
-
 func attempts(n int) func(*policy.Budget) { return func(b *policy.Budget) { b.MaxAttempts = n } }
 
 func TestWhichRequestsAreRetried(t *testing.T) {
 	set := setOf(t, map[string]func(*policy.Budget){
-		"POST /search": safety(policy.Idempotent), "POST /pay/*": safety(policy.Keyed), "ANY /pay/legacy/*": safety(policy.Unsafe),
+		"POST /search": wiring.Safety(policy.Idempotent), "POST /pay/*": wiring.Safety(policy.Keyed), "ANY /pay/legacy/*": wiring.Safety(policy.Unsafe),
 		"ANY /pay/*": attempts(2), "/old/*": attempts(1),
 	})
 	for _, c := range []struct {
@@ -73,7 +72,7 @@ func TestWhichRequestsAreRetried(t *testing.T) {
 			assert.Equal(t, 503, client.send(t.Context(), c.request, nil, headers...).status)
 			keys := s.headers("Idempotency-Key")
 			assert.Len(t, keys, c.arrivals)
-			assert.Equal(t, 1, distinct(keys))
+			assert.Equal(t, 1, rig.Distinct(keys))
 			assert.Equal(t, c.sendsKey, keys[0] != "")
 			assert.Equal(t, c.name, client.records[0].Method)
 			assert.Equal(t, "http", client.records[0].Dependency)
@@ -196,7 +195,7 @@ func TestTheCallerAndTheServerAreObeyed(t *testing.T) {
 		})
 	}
 	rig.Bubble(t, "a Confirmed write is retried where its own URL has been acknowledged", func(t *testing.T) {
-		c, s := overPipes(t, web(safety(policy.Confirmed)), answer(200, "", "Idempotency-Ack", "durable"), down)
+		c, s := overPipes(t, web(wiring.Safety(policy.Confirmed)), answer(200, "", "Idempotency-Ack", "durable"), down)
 		for i, request := range []string{"POST /a", "POST /b", "POST /a"} {
 			c.send(t.Context(), request, order())
 			assert.Len(t, s.arrived(), []int{1, 2, 5}[i])

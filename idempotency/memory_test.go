@@ -15,6 +15,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/idempotency/storetest"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 )
 
 func TestMemoryStoreContract(t *testing.T) { storetest.Run(t, idempotency.NewMemoryStore()) }
@@ -55,19 +56,12 @@ func (f *filler) write(records int) {
 	}
 }
 
-func liveHeap() int64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
-}
-
 func TestMemoryStoreStaysInItsBound(t *testing.T) {
 	for _, capacity := range []int{4000, 9000} {
-		before := liveHeap()
+		before := rig.LiveHeap()
 		f := newFiller(t, int64(capacity*recordSize))
 		f.write(10 * capacity)
-		assert.LessOrEqual(t, liveHeap()-before, int64(capacity*recordSize))
+		assert.LessOrEqual(t, rig.LiveHeap()-before, int64(capacity*recordSize))
 		assert.InEpsilon(t, 9*capacity, f.evicted, 0.005)
 
 		for n := uint64(f.evicted) + 2; n <= f.written; n++ {
@@ -91,12 +85,12 @@ func TestMemoryStoreEvictsNoRunningCall(t *testing.T) {
 
 func TestMemoryStoreFreesWhatExpires(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f, before := newFiller(t, 1<<30), liveHeap()
+		f, before := newFiller(t, 1<<30), rig.LiveHeap()
 		f.write(20_000)
-		full := liveHeap() - before
+		full := rig.LiveHeap() - before
 		time.Sleep(time.Hour)
 		f.write(5_000)
-		assert.Less(t, liveHeap()-before, full*2/3)
+		assert.Less(t, rig.LiveHeap()-before, full*2/3)
 		assert.Zero(t, f.evicted)
 	})
 }
@@ -106,13 +100,13 @@ func BenchmarkMemoryStore(b *testing.B) {
 	const bound, capacity = 256 << 20, 256 << 20 / recordSize
 	for _, times := range []int{1, 10} {
 		b.Run(fmt.Sprintf("after=%dx", times), func(b *testing.B) {
-			before := liveHeap()
+			before := rig.LiveHeap()
 			f := newFiller(b, bound)
 			f.write(times * capacity)
 			for b.Loop() {
 				f.write(1)
 			}
-			b.ReportMetric(float64(liveHeap()-before)/(1<<20), "live-MiB")
+			b.ReportMetric(float64(rig.LiveHeap()-before)/(1<<20), "live-MiB")
 			runtime.KeepAlive(f)
 		})
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -54,13 +55,6 @@ func getInALoop(ctx context.Context, f *fixture) error {
 	return thrice(func() error { return get(ctx, f) })
 }
 
-func deduplicating(t *testing.T) []grpc.ServerOption {
-	t.Helper()
-	once, err := idempotency.UnaryServerInterceptor(idempotency.NewMemoryStore(), idempotency.OneTenant)
-	require.NoError(t, err)
-	return []grpc.ServerOption{grpc.ChainUnaryInterceptor(once)}
-}
-
 func TestAServerThatLacksNewServer(t *testing.T) {
 	bubble(t, "is reported, and its calls beneath a retry get one attempt", func(t *testing.T) {
 		top, bottom := relay(t, nil, getOnce)
@@ -83,7 +77,7 @@ func TestAServerThatLacksNewServer(t *testing.T) {
 		assert.Len(t, bottom.Arrivals(rig.Get), 5)
 	})
 	bubble(t, "behind a deduplicator", func(t *testing.T) {
-		top, bottom := relay(t, deduplicating(t), getOnce)
+		top, bottom := relay(t, wiring.Deduplicating(t, idempotency.NewMemoryStore()), getOnce)
 		top.service.OnCharge = onCharge(func(ctx context.Context) error { return getInALoop(ctx, bottom) })
 		require.Error(t, charge(t.Context(), top))
 		assert.Len(t, bottom.Arrivals(rig.Get), 5+3+3)
@@ -115,7 +109,7 @@ func TestAServerThatLacksNewServer(t *testing.T) {
 		assert.Equal(t, []string{"missing-server"}, bottom.layers)
 	})
 	bubble(t, "a server that has it is not", func(t *testing.T) {
-		top, bottom := relay(t, append(signals(t), deduplicating(t)...), getOnce)
+		top, bottom := relay(t, append(signals(t), wiring.Deduplicating(t, idempotency.NewMemoryStore())...), getOnce)
 		top.service.OnCharge = onCharge(func(ctx context.Context) error { return get(ctx, bottom) })
 		require.Error(t, get(t.Context(), top))
 		require.Error(t, charge(t.Context(), top))

@@ -20,15 +20,24 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 // The tests use these so often that they get short names.
 var (
-	bubble  = rig.Bubble
-	within  = rig.Within
-	asRetry = rig.AsRetry
+	bubble     = rig.Bubble
+	within     = rig.Within
+	asRetry    = rig.AsRetry
+	newClient  = wiring.NewClient
+	signals    = wiring.Signals
+	web        = wiring.Web
+	safety     = wiring.Safety
+	distinct   = rig.Distinct
+	inParallel = rig.InParallel
+	fail       = rig.Fail
+	onGet      = rig.OnGet
 )
 
 func TestMain(m *testing.M) {
@@ -55,17 +64,6 @@ func seeded(t *testing.T, cases int, property func(t *testing.T, r *rand.Rand)) 
 func between(r *rand.Rand, least, most time.Duration) time.Duration {
 	return least + time.Duration(r.Int64N(int64((most-least)/ms)+1))*ms
 }
-
-// web returns WebRequest with changes.
-func web(changes ...func(*policy.Budget)) policy.Budget {
-	b := policy.WebRequest()
-	for _, change := range changes {
-		change(&b)
-	}
-	return b
-}
-
-func safety(s policy.Safety) func(*policy.Budget) { return func(b *policy.Budget) { b.Safety = s } }
 
 // A journal keeps what an observer is told.
 type journal struct {
@@ -127,20 +125,6 @@ func (s setup) start(t *testing.T, p policy.Policy) *fixture {
 	return f
 }
 
-func newClient(t *testing.T, p policy.Policy, opts ...interceptor.Option) *interceptor.Client {
-	t.Helper()
-	c, err := interceptor.New(p, opts...)
-	require.NoError(t, err)
-	return c
-}
-
-func signals(t *testing.T, opts ...interceptor.ServerOption) []grpc.ServerOption {
-	t.Helper()
-	s, err := interceptor.NewServer(opts...)
-	require.NoError(t, err)
-	return s.ServerOptions()
-}
-
 func get(ctx context.Context, c testsvc.TestServiceClient, opts ...grpc.CallOption) error {
 	_, err := c.Get(ctx, &testsvc.GetRequest{Id: "7"}, opts...)
 	return err
@@ -149,13 +133,6 @@ func get(ctx context.Context, c testsvc.TestServiceClient, opts ...grpc.CallOpti
 func charge(ctx context.Context, c testsvc.TestServiceClient, opts ...grpc.CallOption) error {
 	_, err := c.Charge(ctx, &testsvc.ChargeRequest{Account: "a", AmountCents: 100}, opts...)
 	return err
-}
-
-// onGet makes a handler of a function that only succeeds or fails.
-func onGet(f func(context.Context) error) func(context.Context, *testsvc.GetRequest) (*testsvc.GetResponse, error) {
-	return func(ctx context.Context, _ *testsvc.GetRequest) (*testsvc.GetResponse, error) {
-		return new(testsvc.GetResponse), f(ctx)
-	}
 }
 
 func onCharge(f func(context.Context) error) func(context.Context, *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
@@ -178,8 +155,6 @@ func inTurn[T any](fs ...func(T) error) func(T) error {
 		return f(arg)
 	}
 }
-
-func fail(err error) func(context.Context) error { return func(context.Context) error { return err } }
 
 func hang(ctx context.Context) error {
 	<-ctx.Done()
@@ -208,14 +183,4 @@ func headerOf(arrivals []retrytest.Arrival, name string) [][]string {
 		values = append(values, a.Metadata[name])
 	}
 	return values
-}
-
-func distinct(values []string) int { return len(slices.Compact(slices.Sorted(slices.Values(values)))) }
-
-func inParallel(n int, f func(i int)) {
-	var wg sync.WaitGroup
-	for i := range n {
-		wg.Go(func() { f(i) })
-	}
-	wg.Wait()
 }

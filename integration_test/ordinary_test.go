@@ -16,11 +16,13 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/internal/testkit/world"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -122,7 +124,7 @@ func TestAKeepWhoseReadIsRefusedByAStalledServerWaitsForIt(t *testing.T) {
 
 func TestASlowConfirmedWriteOnANewConnectionIsAwaitedUnderWithin(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := setup{server: append(signals(t), deduplicating(t)...)}.start(t, policy.Within(5*time.Second))
+		f := setup{server: append(signals(t), wiring.Deduplicating(t, idempotency.NewMemoryStore())...)}.start(t, policy.Within(5*time.Second))
 		f.service.OnCharge = onCharge(func(context.Context) error { time.Sleep(2 * time.Second); return nil })
 		assert.Zero(t, failures(20, 3*time.Second, func(int) error { return charge(t.Context(), f) }))
 		assert.Len(t, f.Arrivals(rig.Charge), 20)
@@ -135,7 +137,7 @@ func TestRetriesCollectTheRepliesOfSlowDeduplicatedWrites(t *testing.T) {
 		warm   bool
 	}{"five": {5, false}, "twenty": {20, false}, "any number, once the server has acknowledged a key": {200, true}} {
 		bubble(t, name, func(t *testing.T) {
-			f := setup{server: append(signals(t), deduplicating(t)...)}.start(t, web())
+			f := setup{server: append(signals(t), wiring.Deduplicating(t, idempotency.NewMemoryStore())...)}.start(t, web())
 			if c.warm {
 				require.NoError(t, charge(t.Context(), f))
 			}
@@ -296,6 +298,6 @@ func TestRetriesDoNotPushABusyServerPastItsCallersDeadlines(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		once := policy.Within(5 * time.Second)
 		once.MaxAttempts = 1
-		assert.GreaterOrEqual(t, w.Run(t, stackOf(t, policy.Within(5*time.Second), true)).Success(), w.Run(t, stackOf(t, once, true)).Success())
+		assert.GreaterOrEqual(t, w.Run(t, wiring.Stack(t, policy.Within(5*time.Second), true)).Success(), w.Run(t, wiring.Stack(t, once, true)).Success())
 	})
 }

@@ -142,10 +142,10 @@ func TestReplay(t *testing.T) {
 	bubble(t, "100 MB and then a failure: flat memory, no replay, the reason recorded", func(t *testing.T) {
 		f := start(t, web())
 		var grown int64
-		before := heapInUse()
+		before := rig.LiveHeap()
 		f.service.OnUpload = func(s uploadServer) error {
 			err := readThenFail[uploadServer](-1)(s)
-			grown = heapInUse() - before
+			grown = rig.LiveHeap() - before
 			return err
 		}
 		_, err := upload(t.Context(), f, underrace.Shrink(1600, 160), 64<<10)

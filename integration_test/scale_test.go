@@ -73,10 +73,10 @@ func TestAFloodOfMethodNames(t *testing.T) {
 	t.Run("takes bounded memory", func(t *testing.T) {
 		retry := newClient(t, web())
 		flood(t, retry, nil, "first", 20_000)
-		before := liveHeap()
+		before := rig.LiveHeap()
 		flood(t, retry, nil, "second", 40_000)
 		flood(t, retry, nil, strings.Repeat("long", 16<<10), 300)
-		assert.Less(t, liveHeap()-before, 10<<20)
+		assert.Less(t, rig.LiveHeap()-before, int64(10<<20))
 		runtime.KeepAlive(retry)
 	})
 }
@@ -89,13 +89,6 @@ func emptiesTheFleetAllowance(t *testing.T, server *interceptor.Server) bool {
 		time.Sleep(10 * ms)
 	}
 	return len(trailer) > 1
-}
-
-func liveHeap() int {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
 }
 
 // atTwoSizes runs a benchmark at a size and at ten times that. Its time should grow about tenfold.

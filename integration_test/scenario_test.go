@@ -7,24 +7,12 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
-
-func stackOf(t *testing.T, b policy.Budget, withServer bool) scenario.Stack {
-	return scenario.Stack{
-		Dial: func() []grpc.DialOption { return newClient(t, b).DialOptions() },
-		Server: func() []grpc.ServerOption {
-			if !withServer {
-				return nil
-			}
-			return signals(t)
-		},
-	}
-}
 
 func maxPause(d time.Duration) func(*policy.Budget) { return func(b *policy.Budget) { b.MaxPause = d } }
 
@@ -42,7 +30,7 @@ func TestScenarios(t *testing.T) {
 		{scenario.Fleet, 1.15, 0},
 	} {
 		for name, stack := range map[string]scenario.Stack{
-			"alone": stackOf(t, web(), false), "with NewServer": stackOf(t, web(), true), "with MaxPause too": stackOf(t, web(maxPause(300*ms)), true),
+			"alone": wiring.Stack(t, web(), false), "with NewServer": wiring.Stack(t, web(), true), "with MaxPause too": wiring.Stack(t, web(maxPause(300*ms)), true),
 		} {
 			if c.Clients > 1 && name == "alone" {
 				continue // no client can know of the others
@@ -75,7 +63,7 @@ func TestRecoveryFromAStall(t *testing.T) {
 		{10 * second, 0, 50, 33200 * ms}, {10 * second, 300 * ms, 50, 8 * second},
 	} {
 		bubble(t, fmt.Sprintf("of %v, %d clients, MaxPause %v", c.freeze, c.clients, c.maxPause), func(t *testing.T) {
-			took, recovered := scenario.Stall(t, stackOf(t, web(maxPause(c.maxPause)), true), c.freeze, c.clients)
+			took, recovered := scenario.Stall(t, wiring.Stack(t, web(maxPause(c.maxPause)), true), c.freeze, c.clients)
 			t.Log(took)
 			require.True(t, recovered)
 			assert.LessOrEqual(t, took, c.most)
@@ -88,19 +76,19 @@ func TestAnOutageThatEnds(t *testing.T) {
 	for name, withServer := range map[string]bool{"alone": false, "with NewServer": true} {
 		bubble(t, "a short pause sheds the load, "+name, func(t *testing.T) {
 			underrace.Skip(t)
-			got := scenario.Return.Run(t, stackOf(t, web(maxPause(300*ms)), withServer))
+			got := scenario.Return.Run(t, wiring.Stack(t, web(maxPause(300*ms)), withServer))
 			t.Logf("%+v", got)
 			assert.LessOrEqual(t, got.Load, 0.2)
 			assert.Less(t, got.LastFailure, scenario.BackAt+500*ms)
 		})
 		bubble(t, "jobs outlast it, "+name, func(t *testing.T) {
-			got := scenario.JobReturn.Run(t, stackOf(t, policy.ScheduledJob(), withServer))
+			got := scenario.JobReturn.Run(t, wiring.Stack(t, policy.ScheduledJob(), withServer))
 			t.Logf("%+v", got)
 			assert.GreaterOrEqual(t, got.Success, 0.99)
 			assert.LessOrEqual(t, got.Load, 1.2)
 		})
 		bubble(t, "workers do not spin, "+name, func(t *testing.T) {
-			arrivals := scenario.Workers(t, stackOf(t, policy.MessageHandler(), withServer))
+			arrivals := scenario.Workers(t, wiring.Stack(t, policy.MessageHandler(), withServer))
 			t.Log(arrivals)
 			assert.LessOrEqual(t, arrivals, 300)
 		})

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -436,14 +435,6 @@ func TestStreamThatHasEndedWellStillAnswers(t *testing.T) {
 	})
 }
 
-func heapInUse() int64 {
-	var m runtime.MemStats
-	runtime.GC()
-	runtime.GC() // the second empties the pools
-	runtime.ReadMemStats(&m)
-	return int64(m.HeapAlloc)
-}
-
 func TestNothingPilesUpUnderOneContext(t *testing.T) {
 	underrace.Skip(t)
 	synctest.Test(t, func(t *testing.T) {
@@ -484,7 +475,7 @@ func TestNothingPilesUpUnderOneContext(t *testing.T) {
 			}
 			contexts = nil
 			synctest.Wait()
-			return heapInUse()
+			return rig.LiveHeap()
 		}
 		before := round(50)
 		assert.Less(t, round(500)-before, int64(100*4*500), "less than 100 bytes a call")

@@ -250,7 +250,7 @@ func TestTheReplayCapBoundsTheHeap(t *testing.T) {
 		conn := server.Dial(t, newClient(t, web(func(b *policy.Budget) { b.ClientReplayBytes = limit })).DialOptions()...)
 		row, err := structpb.NewList(slices.Repeat([]any{1.5, true, "a", nil}, 250))
 		require.NoError(t, err)
-		before := heapInUse()
+		before := rig.LiveHeap()
 		for range 8 {
 			stream, err := conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, "/rows/Upload")
 			require.NoError(t, err)
@@ -259,7 +259,7 @@ func TestTheReplayCapBoundsTheHeap(t *testing.T) {
 			}
 		}
 		synctest.Wait()
-		grown := heapInUse() - before
+		grown := rig.LiveHeap() - before
 		assert.Greater(t, grown, int64(limit*3/4), "the copies are kept")
 		assert.Less(t, grown, int64(2*limit))
 	})

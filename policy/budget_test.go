@@ -12,8 +12,11 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
+
+var web = wiring.Web
 
 func TestMain(m *testing.M) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
@@ -21,14 +24,6 @@ func TestMain(m *testing.M) {
 }
 
 type change = func(*policy.Budget)
-
-func web(changes ...change) policy.Budget {
-	b := policy.WebRequest()
-	for _, change := range changes {
-		change(&b)
-	}
-	return b
-}
 
 func TestPresetsFitTheirWorstCase(t *testing.T) {
 	for _, b := range []policy.Budget{policy.WebRequest(), policy.MessageHandler(), policy.ScheduledJob(), policy.CommandLine()} {
@@ -88,13 +83,11 @@ func rule(path policy.CallPath, method string, attempts int, changes ...change) 
 	return b
 }
 
-func safety(s policy.Safety) change { return func(b *policy.Budget) { b.Safety = s } }
-
 func TestSetPicksTheMostSpecific(t *testing.T) {
 	set, err := policy.NewSet(
 		rule("web", "", 1), rule("web", "/shop.*", 2), rule("web", "/shop.Pay/*", 3),
-		rule("web", "/shop.Pay/Get*", 4, safety(policy.Idempotent)), rule("web", "/shop.Pay/GetAndBurn", 5),
-		rule("job", "", 6), rule("job", "/shop.Pay/GetAndBurn", 7, safety(policy.Unsafe)),
+		rule("web", "/shop.Pay/Get*", 4, wiring.Safety(policy.Idempotent)), rule("web", "/shop.Pay/GetAndBurn", 5),
+		rule("job", "", 6), rule("job", "/shop.Pay/GetAndBurn", 7, wiring.Safety(policy.Unsafe)),
 		rule("job", "/shop.Pay/Watch", 8, func(b *policy.Budget) { b.LongLived = true }),
 	)
 	require.NoError(t, err)
@@ -135,10 +128,10 @@ func TestSetRefusesWhatIsAmbiguous(t *testing.T) {
 			web(func(b *policy.Budget) { b.Dependency = "a" }), rule("job", "", 3, func(b *policy.Budget) { b.Dependency = "b" }),
 		},
 		"Safety is unsafe here and keyed in an earlier": {
-			rule("web", "", 3, safety(policy.Keyed)), rule("job", "", 3, safety(policy.Unsafe)),
+			rule("web", "", 3, wiring.Safety(policy.Keyed)), rule("job", "", 3, wiring.Safety(policy.Unsafe)),
 		},
 		"another call path says confirmed": {
-			rule("web", "", 3), rule("web", "/a.B/C", 3, hedged), rule("job", "", 3), rule("job", "/a.B/C", 3, safety(policy.Confirmed)),
+			rule("web", "", 3), rule("web", "/a.B/C", 3, hedged), rule("job", "", 3), rule("job", "/a.B/C", 3, wiring.Safety(policy.Confirmed)),
 		},
 	} {
 		_, err := policy.NewSet(budgets...)

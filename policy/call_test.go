@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -122,7 +123,7 @@ func TestBadConstructionIsAnError(t *testing.T) {
 }
 
 func TestAFailureAfterAResponseIsFinal(t *testing.T) {
-	r, err := policy.NewRetrier(web(safety(policy.Idempotent), func(b *policy.Budget) { b.HedgeAfter = time.Second }))
+	r, err := policy.NewRetrier(web(wiring.Safety(policy.Idempotent), func(b *policy.Budget) { b.HedgeAfter = time.Second }))
 	require.NoError(t, err)
 	for _, concurrent := range []bool{false, true} {
 		call := r.Begin(t.Context(), policy.Request{Concurrent: concurrent}, epoch)

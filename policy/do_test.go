@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -167,7 +168,7 @@ func TestDo(t *testing.T) {
 	})
 	bubble("an unsafe function runs once", func(t *testing.T) {
 		for _, s := range []policy.Safety{policy.Unsafe, policy.Confirmed} {
-			began, err := runs(t.Context(), web(safety(s)), errDown)
+			began, err := runs(t.Context(), web(wiring.Safety(s)), errDown)
 			assert.Len(t, began, 1)
 			assert.ErrorContains(t, err, "stop (unsafe)")
 		}

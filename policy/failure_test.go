@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -44,7 +45,7 @@ func TestEachFactOfAFailureDecides(t *testing.T) {
 		"a negative idle time":        {policy.Keyed, failure{Idle: -time.Hour}, policy.ReasonRetryable},
 	} {
 		var got policy.Reason
-		r, err := policy.NewRetrier(web(safety(c.safety)), policy.WithObserver(policy.Observer{
+		r, err := policy.NewRetrier(web(wiring.Safety(c.safety)), policy.WithObserver(policy.Observer{
 			OnAttempt: func(_ context.Context, r policy.Record) { got = r.Reason },
 		}))
 		require.NoError(t, err)
@@ -83,7 +84,7 @@ func TestRetrierRetryableIsWhatACallDecides(t *testing.T) {
 }
 
 func TestALosersFailureLeavesTheAttemptThatResponded(t *testing.T) {
-	r, err := policy.NewRetrier(web(safety(policy.Idempotent), func(b *policy.Budget) { b.HedgeAfter = time.Second }))
+	r, err := policy.NewRetrier(web(wiring.Safety(policy.Idempotent), func(b *policy.Budget) { b.HedgeAfter = time.Second }))
 	require.NoError(t, err)
 	call, later := r.Begin(t.Context(), policy.Request{Concurrent: true}, epoch), epoch.Add(time.Second)
 	first := call.Next(epoch)
@@ -97,7 +98,7 @@ func TestDoDoesNotRepeatADriversUnsafeWrite(t *testing.T) {
 	runs := 0
 	err := policy.Do(t.Context(), web(), func(context.Context) error {
 		runs++
-		last, _ := drive(t, web(safety(policy.Unsafe)), nil)
+		last, _ := drive(t, web(wiring.Safety(policy.Unsafe)), nil)
 		return last.Err
 	})
 	assert.ErrorContains(t, err, "stop (unsafe)")

@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -142,7 +143,7 @@ func TestDuplicateOfARunningCall(t *testing.T) {
 		a, b, _ := pair(t, numbered(func(context.Context) error { time.Sleep(time.Second); return errDown }, work(time.Second)))
 		first := a.payLater(t.Context(), "k")
 		synctest.Wait()
-		inParallel(10, func(i int) { assert.Equal(t, "2", []*node{a, b}[i%2].pay(t.Context(), "k").id(t)) })
+		rig.InParallel(10, func(i int) { assert.Equal(t, "2", []*node{a, b}[i%2].pay(t.Context(), "k").id(t)) })
 		assert.Equal(t, codes.Unavailable, (<-first).code())
 	})
 }
@@ -186,7 +187,7 @@ func TestHandlerErrors(t *testing.T) {
 	}
 	for name, err := range released {
 		bubble(t, name+" releases the key", func(t *testing.T) {
-			n := setup{}.serve(t, numbered(fail(err), succeed))
+			n := setup{}.serve(t, numbered(rig.Fail(err), succeed))
 			assert.Error(t, n.pay(t.Context(), "k").err)
 			assert.Equal(t, "2", n.pay(t.Context(), "k").id(t))
 			assert.Equal(t, "[released executed]", n.seen())
@@ -194,7 +195,7 @@ func TestHandlerErrors(t *testing.T) {
 	}
 	for name, err := range kept {
 		bubble(t, name+" is kept", func(t *testing.T) {
-			n := setup{}.serve(t, numbered(fail(err), succeed))
+			n := setup{}.serve(t, numbered(rig.Fail(err), succeed))
 			first := n.pay(t.Context(), "k")
 			require.Error(t, first.err)
 			assert.EqualError(t, n.pay(t.Context(), "k").err, first.err.Error())

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -64,7 +65,7 @@ func TestAHolderThatWasTakenOver(t *testing.T) {
 		time.Sleep(2 * time.Minute)
 	})
 	bubble(t, "keeps its own result if its heir released the key", func(t *testing.T) {
-		first, second, _ := takeOver(t, stale(nil), numbered(fail(errDown), succeed))
+		first, second, _ := takeOver(t, stale(nil), numbered(rig.Fail(errDown), succeed))
 		assert.Equal(t, "declined", (<-first).id(t))
 		assert.Equal(t, "declined", second.pay(t.Context(), "k").id(t))
 	})
@@ -124,7 +125,7 @@ func TestDetachedHandlersAreBounded(t *testing.T) {
 		const callers = 200
 		n := setup{}.serve(t, numbered(succeed, work(time.Hour)))
 		require.NoError(t, n.pay(t.Context(), "finished").err)
-		inParallel(callers, func(caller int) {
+		rig.InParallel(callers, func(caller int) {
 			for i := range 10 {
 				assert.Error(t, n.pay(within(t, 30*ms), fmt.Sprint(caller, "-", i)).err)
 			}
@@ -143,7 +144,7 @@ func TestDetachedHandlersAreBounded(t *testing.T) {
 		n := setup{
 			options: []idempotency.Option{idempotency.WithMaxDetached(10)}, server: []grpc.ServerOption{grpc.MaxConcurrentStreams(20)},
 		}.serve(t, numbered(work(time.Hour)))
-		inParallel(10, func(caller int) {
+		rig.InParallel(10, func(caller int) {
 			for i := range 10 {
 				assert.Error(t, n.pay(within(t, 30*ms), fmt.Sprint(caller, "-", i)).err)
 				time.Sleep(ms)

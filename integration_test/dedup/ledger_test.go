@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/idempotency/pgstore"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -126,7 +127,7 @@ type payer struct {
 func (p *payer) run(t *testing.T, workers int, more func(n int) bool) {
 	p.replies = map[string][]string{}
 	ctx := within(t, 5*time.Minute)
-	inParallel(workers, func(int) {
+	rig.InParallel(workers, func(int) {
 		for n := int(p.next.Add(1)); more(n) && !t.Failed(); n = int(p.next.Add(1)) {
 			req := &request{Account: fmt.Sprint("account-", n)}
 			got := p.clients[n%len(p.clients)].send(ctx, req.GetAccount(), req)

@@ -25,6 +25,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -141,9 +142,7 @@ func withBudget(t *testing.T, server *rig.Server, b policy.Budget) caller {
 
 func signals(t *testing.T, opts ...interceptor.ServerOption) []grpc.UnaryServerInterceptor {
 	t.Helper()
-	s, err := interceptor.NewServer(opts...)
-	require.NoError(t, err)
-	return []grpc.UnaryServerInterceptor{s.UnaryServerInterceptor()}
+	return []grpc.UnaryServerInterceptor{wiring.NewServer(t, opts...).UnaryServerInterceptor()}
 }
 
 type caller struct{ testsvc.TestServiceClient }
@@ -196,9 +195,7 @@ func numbered(steps ...func(context.Context) error) handler {
 	}
 }
 
-func fail(err error) func(context.Context) error { return func(context.Context) error { return err } }
-
-var succeed = fail(nil)
+var succeed = rig.Fail(nil)
 
 // work takes d, and honours its context.
 func work(d time.Duration) func(context.Context) error {
@@ -275,14 +272,6 @@ func pair(t *testing.T, h handler, options ...idempotency.Option) (a, b *node, l
 	t.Helper()
 	l = &link{Store: idempotency.NewMemoryStore()}
 	return setup{store: l, options: options}.serve(t, h), setup{store: l.Store, options: options}.serve(t, h), l
-}
-
-func inParallel(n int, f func(i int)) {
-	var wg sync.WaitGroup
-	for i := range n {
-		wg.Go(func() { f(i) })
-	}
-	wg.Wait()
 }
 
 func eventually(t *testing.T, condition func() bool) {

@@ -22,6 +22,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -118,7 +119,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		effects: map[string]int{}, arrivals: map[string]int{}, runs: map[string]int{}, unheard: map[string]bool{},
 	}
 	once := func() grpc.UnaryServerInterceptor {
-		once, err := idempotency.UnaryServerInterceptor(durableStore{idempotency.NewMemoryStore()}, idempotency.OneTenant)
+		once, err := idempotency.UnaryServerInterceptor(wiring.DurableStore{Store: idempotency.NewMemoryStore()}, idempotency.OneTenant)
 		require.NoError(t, err)
 		return once
 	}
@@ -203,7 +204,7 @@ func (w *world) work(ctx context.Context, s *step) error {
 	}
 	errs := make([]error, len(s.inside))
 	if s.fanOut {
-		inParallel(len(errs), func(i int) { errs[i] = w.run(ctx, s.inside[i]) })
+		rig.InParallel(len(errs), func(i int) { errs[i] = w.run(ctx, s.inside[i]) })
 	} else {
 		for i := 0; i < len(errs) && errors.Join(errs...) == nil; i++ {
 			errs[i] = w.run(ctx, s.inside[i])

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -63,7 +64,7 @@ func TestAClassifierRetriesPostgresTransactions(t *testing.T) {
 	var locked sync.WaitGroup
 	locked.Add(2)
 	both := make([][]string, 2)
-	inParallel(2, func(i int) {
+	rig.InParallel(2, func(i int) {
 		order := []string{bumpOne, bumpTwo}
 		var err error
 		both[i], err = transact(pgx.ReadCommitted, func() { locked.Done(); locked.Wait() }, order[i], order[1-i])

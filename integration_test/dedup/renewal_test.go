@@ -14,6 +14,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/idempotency/pgstore"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 )
@@ -63,7 +64,7 @@ func TestThousandsOfLeasesAreRenewedOverASlowNetwork(t *testing.T) {
 	store := ledgerOn(t, far.pool(t, newLedger(t, testdb.StartPostgres(t))+" pool_max_conns=40")).store
 	n := setup{store: store}.serve(t, numbered(work(pastOneLease)))
 	var failed atomic.Int32
-	inParallel(handlers, func(i int) {
+	rig.InParallel(handlers, func(i int) {
 		time.Sleep(time.Duration(i) * ms)
 		if n.pay(t.Context(), fmt.Sprint(i)).err != nil {
 			failed.Add(1)
@@ -81,7 +82,7 @@ func TestALeaseOutlastsSilentRenewalConnections(t *testing.T) {
 	require.NoError(t, err)
 	t.Cleanup(renewals.Close)
 	// Renewals from many goroutines leave the store with as many idle connections as it will ever have.
-	inParallel(20, func(int) {
+	rig.InParallel(20, func(int) {
 		assert.ErrorIs(t, renewals.Renew(t.Context(), idempotency.Claim{}), idempotency.ErrLeaseLost)
 	})
 	flaky.silenced.Store(flaky.dialled.Load())

@@ -266,7 +266,7 @@ func TestAHandlerReturnsTheErrorOfDo(t *testing.T) {
 		"HTTP 503": policy.HTTPError(&http.Response{StatusCode: http.StatusServiceUnavailable}), "a reset": syscall.ECONNRESET,
 	} {
 		bubble(t, name, func(t *testing.T) {
-			n := setup{}.serve(t, numbered(func(ctx context.Context) error { return policy.Do(ctx, policy.WebRequest(), fail(cause)) }, succeed))
+			n := setup{}.serve(t, numbered(func(ctx context.Context) error { return policy.Do(ctx, policy.WebRequest(), rig.Fail(cause)) }, succeed))
 			assert.Equal(t, codes.Unavailable, n.pay(t.Context(), "k").code())
 			assert.Equal(t, "2", n.pay(t.Context(), "k").id(t))
 		})

@@ -20,6 +20,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -40,7 +41,7 @@ func TestRetriedWrites(t *testing.T) {
 		n.ran(t, 1)
 	})
 	bubble(t, "a handler fails with Unavailable, then works", func(t *testing.T) {
-		n := setup{}.serve(t, numbered(fail(errDown), succeed))
+		n := setup{}.serve(t, numbered(rig.Fail(errDown), succeed))
 		assert.Equal(t, "2", retrying(t, n.server, policy.Keyed).pay(t.Context(), "").id(t))
 	})
 	bubble(t, "identical writes from one context are two, and under the caller's key one", func(t *testing.T) {
@@ -82,7 +83,7 @@ func TestAtMostOneEffect(t *testing.T) {
 				b.Script(rig.Charge, faults[r.IntN(len(faults))])
 			}
 			clients := []caller{retrying(t, a.server, policy.Keyed), retrying(t, b.server, policy.Keyed)}
-			inParallel(2*calls, func(n int) {
+			rig.InParallel(2*calls, func(n int) {
 				i := int64(n / 2)
 				got := clients[n%2].send(t.Context(), fmt.Sprint(i), &request{AmountCents: i})
 				for ; got.err != nil && (policy.Budget{}).Retryable(got.err); time.Sleep(time.Second) {
@@ -97,11 +98,6 @@ func TestAtMostOneEffect(t *testing.T) {
 		})
 	}
 }
-
-// A durableStore is a memory store that claims more than it can keep, which no test here asks of it.
-type durableStore struct{ idempotency.Store }
-
-func (durableStore) Durable() bool { return true }
 
 func TestGatewayThatIsRerun(t *testing.T) {
 	gateways := map[string]func(*testing.T, handler) *rig.Server{
@@ -130,7 +126,7 @@ func TestGatewayThatIsRerun(t *testing.T) {
 			}), policy.Keyed).pay(t.Context(), "")
 		}
 		newBank := func(t *testing.T, opts ...idempotency.Option) *node {
-			return setup{store: durableStore{idempotency.NewMemoryStore()}, options: opts}.serve(t, numbered())
+			return setup{store: wiring.DurableStore{Store: idempotency.NewMemoryStore()}, options: opts}.serve(t, numbered())
 		}
 		bubble(t, name+", pays once with a derived key", func(t *testing.T) {
 			bank := newBank(t)

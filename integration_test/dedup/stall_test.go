@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -67,14 +68,14 @@ func TestSlowDeduplicatedWritesAreNoStall(t *testing.T) {
 			b.Allowance.Disabled = true
 			client := withBudget(t, n.server, b)
 			time.AfterFunc(takes-100*ms, func() { assert.False(t, n.refusesReads(t)) })
-			inParallel(20, func(i int) { assert.NoError(t, client.pay(t.Context(), fmt.Sprint(i)).err) })
+			rig.InParallel(20, func(i int) { assert.NoError(t, client.pay(t.Context(), fmt.Sprint(i)).err) })
 			n.ran(t, 20)
 		})
 	}
 	bubble(t, "unless their work ends with their callers", func(t *testing.T) {
 		n := setup{outside: signals(t), options: []idempotency.Option{idempotency.WithDetach(0)}}.serve(t, numbered(work(2*time.Second)))
 		go n.pay(t.Context(), "still in hand")
-		inParallel(5, func(i int) { assert.Error(t, n.pay(within(t, time.Second), fmt.Sprint(i)).err) })
+		rig.InParallel(5, func(i int) { assert.Error(t, n.pay(within(t, time.Second), fmt.Sprint(i)).err) })
 		synctest.Wait()
 		assert.True(t, n.refusesReads(t))
 	})
@@ -86,7 +87,7 @@ func TestAPauseDoesNotKeepARetryFromItsReply(t *testing.T) {
 		b := policy.WebRequest()
 		b.MaxPause = 300 * ms
 		client := withBudget(t, n.server, b)
-		inParallel(9, func(i int) {
+		rig.InParallel(9, func(i int) {
 			time.Sleep(time.Duration(i) * 300 * ms)
 			assert.NoError(t, client.pay(t.Context(), "").err)
 		})

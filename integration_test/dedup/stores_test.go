@@ -307,7 +307,7 @@ func TestAReleaseThatGoRedisSendsTwice(t *testing.T) {
 
 	aborted := status.Error(codes.Aborted, "a conflict")
 	// The first release loads its script into Redis, so that the answer lost is that of one which ran.
-	n := setup{store: store}.serve(t, numbered(fail(aborted), func(context.Context) error {
+	n := setup{store: store}.serve(t, numbered(rig.Fail(aborted), func(context.Context) error {
 		deaf.Store(true)
 		return aborted
 	}))

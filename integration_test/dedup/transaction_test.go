@@ -21,6 +21,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/idempotency/pgstore"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -110,7 +111,7 @@ func TestTransactions(t *testing.T) {
 		db.isolation = pgx.Serializable
 		db.pauseAt(beforeCommit, func() { time.Sleep(2 * ms) })
 		n := setup{store: db.store}.serve(t, db.transact)
-		inParallel(4, func(worker int) {
+		rig.InParallel(4, func(worker int) {
 			for i := range 50 {
 				account := fmt.Sprint(worker, "-", i)
 				n.send(t.Context(), account, &request{Account: account})
@@ -222,7 +223,7 @@ func outlastLeases(t *testing.T, address string, isolation pgx.TxIsoLevel, handl
 	b := setup{store: idle.store}.serve(t, idle.transact)
 
 	ids := make([]string, 2*handlers)
-	inParallel(len(ids), func(i int) {
+	rig.InParallel(len(ids), func(i int) {
 		n, account := a, fmt.Sprint(i/2)
 		if i%2 == 1 {
 			inside.Wait()

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 )
 
 // logTo is for a test that reads the log only while the server is at rest.
@@ -75,7 +76,7 @@ func TestStoreUnreachable(t *testing.T) {
 	bubble(t, "is not waited for without end", func(t *testing.T) {
 		n := setup{store: hungStore{Store: idempotency.NewMemoryStore(), claims: true}}.serve(t, numbered())
 		start := time.Now()
-		inParallel(20, func(int) { assert.Equal(t, codes.Unavailable, n.pay(t.Context(), "k").code()) })
+		rig.InParallel(20, func(int) { assert.Equal(t, codes.Unavailable, n.pay(t.Context(), "k").code()) })
 		assert.Equal(t, 5*time.Second, time.Since(start))
 		n.ran(t, 0)
 	})
@@ -104,7 +105,7 @@ func TestSavingFails(t *testing.T) {
 		assert.Equal(t, "1", setup{store: store}.serve(t, h).pay(t.Context(), "k").id(t))
 	})
 	bubble(t, "a release is tried again too", func(t *testing.T) {
-		a, b, l := pair(t, numbered(fail(errDown), succeed))
+		a, b, l := pair(t, numbered(rig.Fail(errDown), succeed))
 		l.cutSaves.Store(true)
 		assert.EqualError(t, a.pay(t.Context(), "k").err, errDown.Error())
 		l.cutSaves.Store(false)

@@ -92,8 +92,6 @@ func (s *server) keyed(method string) int {
 	return len(slices.DeleteFunc(s.Arrivals(method), func(a retrytest.Arrival) bool { return a.Key == "" }))
 }
 
-func fail(err error) handler { return func(context.Context) error { return err } }
-
 // afterCall returns a handler that makes one write to a server with the given faults, and then runs next.
 func afterCall(t *testing.T, safety policy.Safety, next handler, faults ...retrytest.Fault) handler {
 	var downstream retrytest.Injector
@@ -120,26 +118,26 @@ func withPushback(next handler, values ...string) handler {
 
 func TestItRetriesWhereWeSendNoStop(t *testing.T) {
 	for _, err := range []error{errDown, policy.RetryAfter(errDown, time.Millisecond)} {
-		s := serve(t, fail(err))
+		s := serve(t, rig.Fail(err))
 		assert.Equal(t, maxAttempts, s.attempts(t, rig.Charge))
 		assert.Equal(t, maxAttempts, s.attempts(t, rig.Watch))
 	}
 }
 
 func TestItObeysEveryStop(t *testing.T) {
-	unavailable, permanent := retrytest.Fail(codes.Unavailable), fail(policy.Permanent(errDown))
+	unavailable, permanent := retrytest.Fail(codes.Unavailable), rig.Fail(policy.Permanent(errDown))
 	stops := map[string]func(*testing.T) handler{
 		"Permanent": func(*testing.T) handler { return permanent },
 		"a call gave up": func(t *testing.T) handler {
-			return afterCall(t, policy.Idempotent, fail(errDown), unavailable, unavailable, unavailable)
+			return afterCall(t, policy.Idempotent, rig.Fail(errDown), unavailable, unavailable, unavailable)
 		},
 		"a call was told to stop": func(t *testing.T) handler {
-			return afterCall(t, policy.Idempotent, fail(errDown), retrytest.PushBack(-1))
+			return afterCall(t, policy.Idempotent, rig.Fail(errDown), retrytest.PushBack(-1))
 		},
 		"a call spent some attempts": func(t *testing.T) handler {
-			return afterCall(t, policy.Idempotent, fail(errDown), unavailable, retrytest.PushBack(time.Minute))
+			return afterCall(t, policy.Idempotent, rig.Fail(errDown), unavailable, retrytest.PushBack(time.Minute))
 		},
-		"a write that a rerun would repeat": func(t *testing.T) handler { return afterCall(t, policy.Unsafe, fail(errDown)) },
+		"a write that a rerun would repeat": func(t *testing.T) handler { return afterCall(t, policy.Unsafe, rig.Fail(errDown)) },
 		"a panic after such a write": func(t *testing.T) handler {
 			return afterCall(t, policy.Unsafe, func(context.Context) error { panic("bug") })
 		},
@@ -155,7 +153,7 @@ func TestItObeysEveryStop(t *testing.T) {
 	}
 	for name, h := range map[string]handler{
 		"Permanent": permanent, "after its own pushback": withPushback(permanent, "5"),
-		"a write that a rerun would repeat": afterCall(t, policy.Unsafe, fail(errDown)),
+		"a write that a rerun would repeat": afterCall(t, policy.Unsafe, rig.Fail(errDown)),
 	} {
 		t.Run("deduplicated and replayed: "+name, func(t *testing.T) {
 			once, err := idempotency.UnaryServerInterceptor(idempotency.NewMemoryStore(), idempotency.OneTenant)
@@ -167,7 +165,7 @@ func TestItObeysEveryStop(t *testing.T) {
 }
 
 func TestItObeysTheFleetAllowance(t *testing.T) {
-	s := serve(t, fail(errDown))
+	s := serve(t, rig.Fail(errDown))
 	conn, err := grpc.NewClient(s.address, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, conn.Close()) })

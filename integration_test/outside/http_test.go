@@ -25,6 +25,7 @@ import (
 	"github.com/retrybudget/retrybudget/httpretry"
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -46,7 +47,7 @@ func servePuts(t *testing.T, put func(context.Context) error) string {
 	once, err := idempotency.UnaryServerInterceptor(idempotency.NewMemoryStore(), idempotency.OneTenant)
 	require.NoError(t, err)
 	return rig.ServeAnyTCP(t, func(s *grpc.Server) { pb.RegisterKVServer(s, putter{put: put}) },
-		newServer(t).ServerOptions(grpc.ChainUnaryInterceptor(once))...).Address()
+		wiring.NewServer(t).ServerOptions(grpc.ChainUnaryInterceptor(once))...).Address()
 }
 
 var plaintext = grpc.WithTransportCredentials(insecure.NewCredentials())
@@ -110,7 +111,7 @@ func TestAChainFromHTTPToHTTPKeepsToOneLayer(t *testing.T) {
 		return policy.Temporary(errors.Join(policy.HTTPError(resp), resp.Body.Close()))
 	})
 	// Keyed lets every hop retry, so that only the signals hold them back.
-	conn, err := grpc.NewClient(service, newClient(t, budgetFor("kv", policy.Keyed)).DialOptions(plaintext)...)
+	conn, err := grpc.NewClient(service, wiring.NewClient(t, budgetFor("kv", policy.Keyed)).DialOptions(plaintext)...)
 	require.NoError(t, err)
 	mux := runtime.NewServeMux()
 	require.NoError(t, registerKV(t)(mux, conn))
@@ -130,7 +131,7 @@ func TestAPostThatIsResubmittedThroughAGatewayRunsOnce(t *testing.T) {
 	charge := func(context.Context) error { charges.Add(1); return nil } //nolint:unparam // servePuts takes a handler that can fail
 	// withOptions is a gateway that departs from the recipe.
 	withOptions := func(muxOption runtime.ServeMuxOption, opts ...httpretry.HandlerOption) string {
-		conn, err := grpc.NewClient(servePuts(t, charge), newClient(t, policy.WebRequest()).DialOptions(plaintext)...)
+		conn, err := grpc.NewClient(servePuts(t, charge), wiring.NewClient(t, policy.WebRequest()).DialOptions(plaintext)...)
 		require.NoError(t, err)
 		mux := runtime.NewServeMux(muxOption)
 		require.NoError(t, registerKV(t)(mux, conn))

@@ -5,10 +5,9 @@ import (
 	"log/slog"
 	"testing"
 
-	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/retrybudget/retrybudget/interceptor"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -18,29 +17,10 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-func newClient(t *testing.T, b policy.Budget, opts ...interceptor.Option) *interceptor.Client {
-	t.Helper()
-	c, err := interceptor.New(b, opts...)
-	require.NoError(t, err)
-	return c
-}
-
-func newServer(t *testing.T, opts ...interceptor.ServerOption) *interceptor.Server {
-	t.Helper()
-	s, err := interceptor.NewServer(opts...)
-	require.NoError(t, err)
-	return s
-}
-
 func budgetFor(dependency string, defaultSafety policy.Safety) policy.Budget {
 	b := policy.WebRequest()
 	b.Dependency, b.DefaultSafety = dependency, defaultSafety
 	return b
-}
-
-func get(ctx context.Context, c testsvc.TestServiceClient) error {
-	_, err := c.Get(ctx, new(testsvc.GetRequest))
-	return err
 }
 
 func charge(ctx context.Context, c testsvc.TestServiceClient) error {
@@ -48,8 +28,5 @@ func charge(ctx context.Context, c testsvc.TestServiceClient) error {
 	return err
 }
 
-func onGet(f func(context.Context) error) func(context.Context, *testsvc.GetRequest) (*testsvc.GetResponse, error) {
-	return func(ctx context.Context, _ *testsvc.GetRequest) (*testsvc.GetResponse, error) {
-		return new(testsvc.GetResponse), f(ctx)
-	}
-}
+// get takes no call options, so that it can be passed as a call.
+func get(ctx context.Context, c testsvc.TestServiceClient) error { return rig.CallGet(ctx, c) }

@@ -24,6 +24,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/otelretry"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -73,8 +74,8 @@ func ledger(clients int, b policy.Budget, do call, fault retrytest.Fault, nth in
 func topOfAChain(t *testing.T, s *scraper) func(context.Context, int) {
 	dead := rig.Serve(t, new(rig.Service))
 	dead.Stop()
-	next := dead.Client(t, newClient(t, policy.WebRequest()).DialOptions()...)
-	orders := rig.Serve(t, &rig.Service{OnGet: onGet(func(ctx context.Context) error { return get(ctx, next) })}, newServer(t).ServerOptions()...)
+	next := dead.Client(t, wiring.NewClient(t, policy.WebRequest()).DialOptions()...)
+	orders := rig.Serve(t, &rig.Service{OnGet: rig.OnGet(func(ctx context.Context) error { return get(ctx, next) })}, wiring.NewServer(t).ServerOptions()...)
 	client := orders.Client(t, s.process(t, "shop").client(budgetFor("orders", "")).DialOptions()...)
 	return func(ctx context.Context, _ int) { assert.Error(t, get(ctx, client)) }
 }
@@ -84,7 +85,7 @@ func misconfigured(t *testing.T, s *scraper) func(context.Context, int) {
 	server := rig.Serve(t, new(rig.Service), s.process(t, "ledger").server().ServerOptions()...)
 	plain, shop := server.Client(t), s.process(t, "shop")
 	audit := rig.Serve(t, new(rig.Service)).Client(t, shop.client(budgetFor("audit", policy.Unsafe)).DialOptions()...)
-	proxy := rig.Serve(t, &rig.Service{OnGet: onGet(func(ctx context.Context) error {
+	proxy := rig.Serve(t, &rig.Service{OnGet: rig.OnGet(func(ctx context.Context) error {
 		return errors.Join(get(ctx, plain), get(ctx, plain), charge(ctx, audit))
 	})})
 	client := proxy.Client(t, shop.client(budgetFor("ledger", "")).DialOptions(grpc.WithDisableRetry())...)

@@ -21,6 +21,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -86,9 +87,9 @@ func TestAChainThroughProxies(t *testing.T) {
 			faults[0].Always(rig.Get, unavailable)
 			var top testsvc.TestServiceClient
 			for i, p := range proxies {
-				server := rig.ServeTCP(t, service, newServer(t).ServerOptions(faults[i].ServerOptions()...)...)
-				next := p.to(t, server, newClient(t, policy.WebRequest()))
-				top, service = next, &rig.Service{OnGet: onGet(func(ctx context.Context) error { return get(ctx, next) })}
+				server := rig.ServeTCP(t, service, wiring.NewServer(t).ServerOptions(faults[i].ServerOptions()...)...)
+				next := p.to(t, server, wiring.NewClient(t, policy.WebRequest()))
+				top, service = next, &rig.Service{OnGet: rig.OnGet(func(ctx context.Context) error { return get(ctx, next) })}
 			}
 
 			assert.Equal(t, codes.Unavailable, status.Code(get(t.Context(), top)))
@@ -127,7 +128,7 @@ func TestBehindAProxyThatRetries(t *testing.T) {
 	})
 	t.Run("an Unsafe write is repeated", func(t *testing.T) {
 		var charges atomic.Int32
-		client := retryingHAProxy.to(t, rig.ServeTCP(t, slowLedger(&charges)), newClient(t, budgetFor("ledger", policy.Unsafe)))
+		client := retryingHAProxy.to(t, rig.ServeTCP(t, slowLedger(&charges)), wiring.NewClient(t, budgetFor("ledger", policy.Unsafe)))
 		require.Error(t, charge(t.Context(), client))
 		assert.EqualValues(t, 4, charges.Load())
 	})
@@ -137,7 +138,7 @@ func TestBehindAProxyADeadServerIsNotNeverSent(t *testing.T) {
 	for _, p := range []proxy{nginx, haproxy} {
 		t.Run(p.program, func(t *testing.T) {
 			server := rig.ServeTCP(t, new(rig.Service))
-			client := p.to(t, server, newClient(t, budgetFor("ledger", policy.Unsafe)))
+			client := p.to(t, server, wiring.NewClient(t, budgetFor("ledger", policy.Unsafe)))
 			server.Stop()
 			var e *policy.Error
 			require.ErrorAs(t, charge(t.Context(), client), &e)

@@ -23,6 +23,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/otelretry"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -38,11 +39,11 @@ type process struct {
 }
 
 func (p *process) client(b policy.Budget) *interceptor.Client {
-	return newClient(p.t, b, interceptor.WithObserver(p.observer))
+	return wiring.NewClient(p.t, b, interceptor.WithObserver(p.observer))
 }
 
 func (p *process) server() *interceptor.Server {
-	return newServer(p.t, interceptor.WithServerObserver(p.observer))
+	return wiring.NewServer(p.t, interceptor.WithServerObserver(p.observer))
 }
 
 // A scraper keeps the samples of some processes, as Prometheus would.

@@ -25,6 +25,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -62,7 +63,7 @@ func TestEtcdRunsASlowPutOnce(t *testing.T) {
 		server := rig.ServeAny(t, func(s *grpc.Server) { etcdserverpb.RegisterKVServer(s, kv) })
 		client, err := clientv3.New(clientv3.Config{
 			Endpoints: []string{"etcd:2379"}, Logger: zap.NewNop(),
-			DialOptions: newClient(t, budgetFor("etcd", policy.Unsafe), opts...).DialOptions(dialerOf(server)),
+			DialOptions: wiring.NewClient(t, budgetFor("etcd", policy.Unsafe), opts...).DialOptions(dialerOf(server)),
 		})
 		require.NoError(t, err)
 		defer client.Close() //nolint:errcheck // it reports the end of its own context
@@ -112,7 +113,7 @@ func serveTraces(t *testing.T, faults *retrytest.Injector) *rig.Server {
 func TestTheOTLPRecipe(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var faults retrytest.Injector
-		exporter, err := exportOver(t.Context(), serveTraces(t, &faults).Dial(t, newClient(t, policy.WebRequest()).DialOptions()...))
+		exporter, err := exportOver(t.Context(), serveTraces(t, &faults).Dial(t, wiring.NewClient(t, policy.WebRequest()).DialOptions()...))
 		require.NoError(t, err)
 		assert.Error(t, exporter.ExportSpans(t.Context(), tracetest.SpanStubs{{Name: "checkout"}}.Snapshots()))
 		require.NoError(t, exporter.Shutdown(t.Context()))
@@ -125,7 +126,7 @@ func TestAnOTLPExportHasOneKey(t *testing.T) {
 		var faults retrytest.Injector
 		server := serveTraces(t, &faults)
 		exporter, err := otlptracegrpc.New(t.Context(), otlptracegrpc.WithTimeout(time.Minute),
-			otlptracegrpc.WithGRPCConn(server.Dial(t, newClient(t, policy.WebRequest(), opts...).DialOptions()...)),
+			otlptracegrpc.WithGRPCConn(server.Dial(t, wiring.NewClient(t, policy.WebRequest(), opts...).DialOptions()...)),
 			otlptracegrpc.WithRetry(otlptracegrpc.RetryConfig{Enabled: true, InitialInterval: time.Second, MaxInterval: time.Second, MaxElapsedTime: time.Minute}))
 		require.NoError(t, err)
 		require.NoError(t, exporter.ExportSpans(t.Context(), tracetest.SpanStubs{{Name: "checkout"}}.Snapshots()))
@@ -145,7 +146,7 @@ func TestGaxEndsWhenItsRetriesAreRefused(t *testing.T) {
 		var faults retrytest.Injector
 		faults.Script(rig.Charge, slices.Repeat([]retrytest.Fault{retrytest.LoseReply()}, 20)...)
 		client := rig.Serve(t, new(rig.Service), faults.ServerOptions()...).
-			Client(t, newClient(t, budgetFor("ledger", policy.Unsafe), opts...).DialOptions()...)
+			Client(t, wiring.NewClient(t, budgetFor("ledger", policy.Unsafe), opts...).DialOptions()...)
 		req := new(testsvc.ChargeRequest)
 		err := gax.Invoke(t.Context(), func(ctx context.Context, settings gax.CallSettings) error {
 			_, err := client.Charge(ctx, req, settings.GRPC...)
@@ -171,7 +172,7 @@ func TestMiddlewareV1IsFound(t *testing.T) {
 					found  []string
 				)
 				faults.Always(rig.Get, unavailable)
-				retry := newClient(t, policy.WebRequest(), interceptor.WithObserver(policy.Observer{
+				retry := wiring.NewClient(t, policy.WebRequest(), interceptor.WithObserver(policy.Observer{
 					OnSecondLayer: func(_ context.Context, l policy.SecondLayer) { found = append(found, l.Name) },
 				}))
 				require.Error(t, get(t.Context(), rig.Serve(t, new(rig.Service), faults.ServerOptions()...).Client(t, retry.DialOptions(c.option)...)))

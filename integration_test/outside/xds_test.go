@@ -33,6 +33,7 @@ import (
 	_ "github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -71,7 +72,7 @@ func startZones(t *testing.T, replicasEach int, weights ...uint32) (zones []zone
 			once, err := idempotency.UnaryServerInterceptor(idempotency.NewMemoryStore(), idempotency.OneTenant)
 			require.NoError(t, err)
 			r := new(zoneReplica)
-			opts := append(newServer(t).ServerOptions(), grpc.ChainUnaryInterceptor(once))
+			opts := append(wiring.NewServer(t).ServerOptions(), grpc.ChainUnaryInterceptor(once))
 			r.address = netip.MustParseAddrPort(rig.ServeTCP(t, &r.service, r.ServerOptions(opts...)...).Address())
 			z.replicas = append(z.replicas, r)
 		}
@@ -148,7 +149,7 @@ func serveXDS(t *testing.T, balancing *clusterpb.LoadBalancingPolicy, zones []zo
 // the zones that happened to connect first.
 func dialZones(t *testing.T, b policy.Budget, balancing *clusterpb.LoadBalancingPolicy, zones []zone) testsvc.TestServiceClient {
 	t.Helper()
-	conn, err := grpc.NewClient("xds:///orders", newClient(t, b).DialOptions(plaintext, grpc.WithResolvers(serveXDS(t, balancing, zones)))...)
+	conn, err := grpc.NewClient("xds:///orders", wiring.NewClient(t, b).DialOptions(plaintext, grpc.WithResolvers(serveXDS(t, balancing, zones)))...)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, conn.Close()) })
 	c := testsvc.NewTestServiceClient(conn)

@@ -61,7 +61,7 @@ func TestImportedPolicyDoesWhatGRPCDid(t *testing.T) {
 						server, seen := failing(t, fault)
 						client := server.Client(t, opts...)
 						_, err := client.Charge(t.Context(), new(testsvc.ChargeRequest))
-						return fmt.Sprintln("Get:", status.Code(get(t.Context(), client)), len(seen.Arrivals(rig.Get)),
+						return fmt.Sprintln("Get:", status.Code(rig.CallGet(t.Context(), client)), len(seen.Arrivals(rig.Get)),
 							"Charge:", status.Code(err), len(seen.Arrivals(rig.Charge)))
 					}
 					assert.Equal(t, outcome(grpc.WithDefaultServiceConfig(config)), outcome(imported(t, config)...), "%+v", fault)
@@ -79,10 +79,10 @@ func TestImportedHedgingPolicyHedges(t *testing.T) {
 
 		faults.Script(rig.Get, retrytest.Hang(), retrytest.Hang(), retrytest.Pass())
 		began := time.Now()
-		require.NoError(t, get(t.Context(), client))
+		require.NoError(t, rig.CallGet(t.Context(), client))
 		assert.Equal(t, 40*ms, time.Since(began))
 
-		require.Error(t, get(t.Context(), client))
+		require.Error(t, rig.CallGet(t.Context(), client))
 		assert.Len(t, faults.Arrivals(rig.Get), 3+1, "with no nonFatalStatusCodes, every failure is fatal")
 	})
 }

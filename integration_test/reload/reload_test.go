@@ -71,11 +71,6 @@ func (l *live) reload(settings string) error {
 	return <-l.reloads
 }
 
-func get(ctx context.Context, c testsvc.TestServiceClient) error {
-	_, err := c.Get(ctx, new(testsvc.GetRequest))
-	return err
-}
-
 func failing(t *testing.T, fault retrytest.Fault) (*rig.Server, *retrytest.Injector) {
 	faults := new(retrytest.Injector)
 	faults.Always(rig.Get, fault)
@@ -115,7 +110,7 @@ func TestThousandReloadsUnderLoadFailNoCall(t *testing.T) {
 		for i := range 8 {
 			wg.Go(func() {
 				for time.Sleep(time.Duration(i) * ms); !done.Load(); calls.Add(1) {
-					assert.NoError(t, get(t.Context(), client))
+					assert.NoError(t, rig.CallGet(t.Context(), client))
 					time.Sleep(ms)
 				}
 			})
@@ -141,13 +136,13 @@ func TestCallInFlightKeepsItsPolicy(t *testing.T) {
 		server, faults := failing(t, retrytest.Hang())
 		client := follow(t, server, "maxAttempts: 3", policy.Observer{})
 		result := make(chan error)
-		go func() { result <- get(t.Context(), client) }()
+		go func() { result <- rig.CallGet(t.Context(), client) }()
 		synctest.Wait()
 
 		require.NoError(t, client.reload("maxAttempts: 1"))
 		require.Error(t, <-result)
 		assert.Len(t, faults.Arrivals(rig.Get), 3)
-		require.Error(t, get(t.Context(), client))
+		require.Error(t, rig.CallGet(t.Context(), client))
 		assert.Len(t, faults.Arrivals(rig.Get), 3+1)
 	})
 }
@@ -158,12 +153,12 @@ func TestReloadDoesNotRefillTheAllowance(t *testing.T) {
 		server, faults := failing(t, retrytest.Fail(codes.Unavailable))
 		client := follow(t, server, small, policy.Observer{})
 		for range 10 {
-			require.Error(t, get(t.Context(), client))
+			require.Error(t, rig.CallGet(t.Context(), client))
 		}
 		require.Len(t, faults.Arrivals(rig.Get), 10+4)
 
 		require.NoError(t, client.reload(small+", timeoutMs: 900"))
-		require.Error(t, get(t.Context(), client))
+		require.Error(t, rig.CallGet(t.Context(), client))
 		assert.Len(t, faults.Arrivals(rig.Get), 10+4+1)
 	})
 }

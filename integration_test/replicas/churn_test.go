@@ -22,6 +22,7 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -72,7 +73,7 @@ func (r *tcpReplica) start(t *testing.T, service *rig.Service) {
 	t.Helper()
 	listener, err := net.Listen("tcp", cmp.Or(r.address, "127.0.0.1:0"))
 	require.NoError(t, err)
-	r.address, r.server = listener.Addr().String(), grpc.NewServer(signals(t)...)
+	r.address, r.server = listener.Addr().String(), grpc.NewServer(wiring.Signals(t)...)
 	testsvc.RegisterTestServiceServer(r.server, service)
 	go r.server.Serve(listener) //nolint:errcheck // It ends with Stop.
 	t.Cleanup(r.server.Stop)
@@ -99,7 +100,7 @@ func TestARollingRestartOnTCP(t *testing.T) {
 			// The long timeouts keep a busy machine from failing a call.
 			budget := policy.MessageHandler()
 			budget.DefaultSafety, budget.BaseDelay = policy.Unsafe, 10*ms
-			conn, err := grpc.NewClient("replicas:///", newClient(t, budget).DialOptions(
+			conn, err := grpc.NewClient("replicas:///", wiring.NewClient(t, budget).DialOptions(
 				failover.DialOption(), grpc.WithResolvers(r), grpc.WithTransportCredentials(insecure.NewCredentials()),
 				grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 10 * ms, Multiplier: 1, MaxDelay: 10 * ms}, MinConnectTimeout: time.Minute}))...)
 			require.NoError(t, err)

@@ -22,6 +22,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -30,8 +31,6 @@ var withFailover = []grpc.DialOption{failover.DialOption()}
 
 // atRandom has a child that would often return to the same replica by itself.
 var atRandom = []grpc.DialOption{over(children[1])}
-
-func distinct(values []string) int { return len(slices.Compact(slices.Sorted(slices.Values(values)))) }
 
 func TestACallAvoidsTheReplicasThatItHasTried(t *testing.T) {
 	unlimited := func(b *policy.Budget) { b.Allowance.Disabled = true }
@@ -70,7 +69,7 @@ func TestACallAvoidsTheReplicasThatItHasTried(t *testing.T) {
 		peers := peersOf(f.takeRecords())
 		require.Len(t, peers, 31)
 		for i := range peers[2:] {
-			assert.Equal(t, 3, distinct(peers[i:i+3]), peers)
+			assert.Equal(t, 3, rig.Distinct(peers[i:i+3]), peers)
 		}
 	})
 	for name, s := range map[string]setup{
@@ -82,7 +81,7 @@ func TestACallAvoidsTheReplicasThatItHasTried(t *testing.T) {
 				r.Script(rig.Get, unavailable, unavailable)
 			}
 			require.NoError(t, get(t.Context(), f))
-			assert.Equal(t, 1, distinct(peersOf(f.takeRecords())))
+			assert.Equal(t, 1, rig.Distinct(peersOf(f.takeRecords())))
 		})
 	}
 }
@@ -385,7 +384,7 @@ func TestCallsThatDoNotPassThroughTheInterceptor(t *testing.T) {
 	bubble(t, "avoid a replica that is set aside, and can bring it back", func(t *testing.T) {
 		f := setup{}.start(t)
 		// Only unary calls pass through the Client.
-		conn, _ := f.cluster.Dial(t, failover.DialOption(), grpc.WithChainUnaryInterceptor(newClient(t, web()).UnaryClientInterceptor()))
+		conn, _ := f.cluster.Dial(t, failover.DialOption(), grpc.WithChainUnaryInterceptor(wiring.NewClient(t, web()).UnaryClientInterceptor()))
 		client := testsvc.NewTestServiceClient(conn)
 		f.replicas[0].Always(rig.Get, unavailable)
 		f.replicas[0].Always(rig.Watch, unavailable)

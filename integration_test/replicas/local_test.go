@@ -22,6 +22,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -65,7 +66,7 @@ func (s setup) bank(t *testing.T, store func() idempotency.Store) (*fixture, *le
 	s.server = func() []grpc.ServerOption {
 		once, err := idempotency.UnaryServerInterceptor(store(), idempotency.OneTenant)
 		require.NoError(t, err)
-		return append(signals(t), grpc.ChainUnaryInterceptor(once))
+		return append(wiring.Signals(t), grpc.ChainUnaryInterceptor(once))
 	}
 	f, l := s.start(t), new(ledger)
 	for _, r := range f.replicas {
@@ -89,7 +90,7 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 				}
 				require.NoError(t, pay(t.Context(), f, "a"))
 				assert.Equal(t, 1, l.of("a"))
-				assert.Equal(t, 1, distinct(peersOf(f.takeRecords())))
+				assert.Equal(t, 1, rig.Distinct(peersOf(f.takeRecords())))
 				assert.Empty(t, f.logged("several peers"))
 			})
 		}
@@ -104,7 +105,7 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 				require.Equal(t, fails, err != nil, err)
 			}
 			assert.Equal(t, 1, l.of("a"))
-			assert.Equal(t, 1, distinct(peersOf(f.takeRecords())))
+			assert.Equal(t, 1, rig.Distinct(peersOf(f.takeRecords())))
 		})
 		bubble(t, "but with one store it moves on after "+name, func(t *testing.T) {
 			f, l := local.bank(t, oneStore())
@@ -182,7 +183,7 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 	})
 	bubble(t, "is not repeated by a gateway whose own answer is lost", func(t *testing.T) {
 		f, l := local.bank(t, idempotency.NewMemoryStore)
-		gateway := setup{replicas: 1, server: func() []grpc.ServerOption { return signals(t, interceptor.WithScope(idempotency.OneTenant)) }}.start(t)
+		gateway := setup{replicas: 1, server: func() []grpc.ServerOption { return wiring.Signals(t, interceptor.WithScope(idempotency.OneTenant)) }}.start(t)
 		gateway.replicas[0].service.OnCharge = func(ctx context.Context, req *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
 			resp, err := f.Charge(ctx, req)
 			if l.of("a") == 1 {

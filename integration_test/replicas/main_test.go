@@ -25,11 +25,16 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
-var bubble = rig.Bubble
+var (
+	bubble = rig.Bubble
+	web    = wiring.Web
+	get    = rig.CallGet
+)
 
 func TestMain(m *testing.M) {
 	rig.CollectLessOften()
@@ -44,30 +49,7 @@ var (
 	errDown     = status.Error(codes.Unavailable, "down")
 )
 
-// web returns WebRequest with changes.
-func web(changes ...func(*policy.Budget)) policy.Budget {
-	b := policy.WebRequest()
-	for _, change := range changes {
-		change(&b)
-	}
-	return b
-}
-
 func hedged(b *policy.Budget) { b.HedgeAfter = 20 * ms }
-
-func newClient(t testing.TB, p policy.Policy, opts ...interceptor.Option) *interceptor.Client {
-	t.Helper()
-	c, err := interceptor.New(p, opts...)
-	require.NoError(t, err)
-	return c
-}
-
-func signals(t testing.TB, opts ...interceptor.ServerOption) []grpc.ServerOption {
-	t.Helper()
-	s, err := interceptor.NewServer(opts...)
-	require.NoError(t, err)
-	return s.ServerOptions()
-}
 
 // A replica's faults come before its other interceptors. Its service may be changed until the first call.
 type replica struct {
@@ -115,7 +97,7 @@ func (s setup) start(t *testing.T) *fixture {
 	if s.budget == nil {
 		s.budget = web()
 	}
-	client := newClient(t, s.budget, append(s.options,
+	client := wiring.NewClient(t, s.budget, append(s.options,
 		interceptor.WithObserver(f.observer()), interceptor.WithLogger(slog.New(slog.NewTextHandler(&f.log, nil))))...)
 	f.conn, f.resolver = f.cluster.Dial(t, client.DialOptions(s.dial...)...)
 	f.TestServiceClient = testsvc.NewTestServiceClient(f.conn)
@@ -164,11 +146,6 @@ func (f *fixture) all(method string, fault retrytest.Fault) {
 	for _, r := range f.replicas {
 		r.Always(method, fault)
 	}
-}
-
-func get(ctx context.Context, c testsvc.TestServiceClient, opts ...grpc.CallOption) error {
-	_, err := c.Get(ctx, new(testsvc.GetRequest), opts...)
-	return err
 }
 
 // traffic begins a call every 10 ms for d, waits for them all, and returns how many failed.

@@ -17,6 +17,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/internal/testkit/world"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -30,7 +31,7 @@ var (
 
 func TestATenantOverItsQuotaSetsNoReplicaAside(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := setup{replicas: 6, dial: withFailover, server: func() []grpc.ServerOption { return signals(t) }}.start(t)
+		f := setup{replicas: 6, dial: withFailover, server: func() []grpc.ServerOption { return wiring.Signals(t) }}.start(t)
 		for _, r := range f.replicas {
 			r.service.OnGet = func(_ context.Context, req *testsvc.GetRequest) (*testsvc.GetResponse, error) {
 				if time.Sleep(5 * ms); req.GetId() == "greedy" {
@@ -71,7 +72,7 @@ func TestFailoverDoesNotOverloadTheReplicasThatAreLeft(t *testing.T) {
 						Fault: world.OneFails, FaultFrom: 2 * time.Second, FaultUntil: 62 * time.Second,
 					}
 					bubble(t, name+", "+string(whenFull)+", "+deadline.String()+", clients "+strconv.Itoa(clients), func(t *testing.T) {
-						got, want := w.Run(t, stackOf(t, b, over(world.Balancer))).Success(), w.Run(t, alone).Success()
+						got, want := w.Run(t, wiring.Stack(t, b, true, over(world.Balancer))).Success(), w.Run(t, alone).Success()
 						t.Logf("%.1f%%; alone %.1f%%", got, want)
 						assert.GreaterOrEqual(t, got, want)
 					})
@@ -113,7 +114,7 @@ func TestOneIdleReplicaDoesNotHideTheQueuesOfTheOthers(t *testing.T) {
 	once.MaxAttempts = 1
 	for name, balancer := range map[string]grpc.DialOption{"failover": over(world.Balancer), "round_robin": inOrder} {
 		bubble(t, name, func(t *testing.T) {
-			got, alone := w.Run(t, stackOf(t, within5s, balancer)).Success(), w.Run(t, stackOf(t, once, inOrder)).Success()
+			got, alone := w.Run(t, wiring.Stack(t, within5s, true, balancer)).Success(), w.Run(t, wiring.Stack(t, once, true, inOrder)).Success()
 			t.Logf("%.1f%%; alone %.1f%%", got, alone)
 			assert.GreaterOrEqual(t, got, alone-3)
 		})

@@ -12,11 +12,12 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
 func TestPausingOverReplicas(t *testing.T) {
-	withServer := func() []grpc.ServerOption { return signals(t) }
+	withServer := func() []grpc.ServerOption { return wiring.Signals(t) }
 	for name, fault := range map[string]retrytest.Fault{"fails": unavailable, "hangs": retrytest.Hang()} {
 		bubble(t, "one that "+name+" is no outage", func(t *testing.T) {
 			f := setup{budget: web(func(b *policy.Budget) { b.MaxPause = 300 * ms }), dial: withFailover, server: withServer}.start(t)

@@ -10,6 +10,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/failover"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
@@ -18,7 +19,7 @@ func BenchmarkFailingReplicas(b *testing.B) {
 	for _, n := range []int{100, 1000} {
 		b.Run(strconv.Itoa(n), func(b *testing.B) {
 			fail := func(context.Context, *testsvc.GetRequest) (*testsvc.GetResponse, error) { return nil, errDown }
-			conn, resolver := rig.Cluster{rig.Serve(b, &rig.Service{OnGet: fail})}.Dial(b, newClient(b, web()).DialOptions(failover.DialOption())...)
+			conn, resolver := rig.Cluster{rig.Serve(b, &rig.Service{OnGet: fail})}.Dial(b, wiring.NewClient(b, web()).DialOptions(failover.DialOption())...)
 			resolver.InitialState(rig.Addresses(0, n))
 			client := testsvc.NewTestServiceClient(conn)
 			// Each replica has its five failures in a row before the clock starts.

@@ -18,16 +18,19 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 func TestAHungReplicaCostsOneReadInAThousandWithNoAttemptTimeout(t *testing.T) {
 	for _, child := range children {
-		bubble(t, child, func(t *testing.T) { target{scenario.OneHangs, 0.999, 1.03}.check(t, stackOf(t, within5s, over(child))) })
+		bubble(t, child, func(t *testing.T) {
+			target{scenario.OneHangs, 0.999, 1.03}.check(t, wiring.Stack(t, within5s, true, over(child)))
+		})
 	}
 	bubble(t, "50 clients", func(t *testing.T) {
-		target{scenario.OneHangsOnMany, 0.99, 1.1}.check(t, stackOf(t, within5s, failover.DialOption()))
+		target{scenario.OneHangsOnMany, 0.99, 1.1}.check(t, wiring.Stack(t, within5s, true, failover.DialOption()))
 	})
 }
 
@@ -79,19 +82,11 @@ func TestTheAttemptsAtASilentReplicaMove(t *testing.T) {
 	bubble(t, "if they are writes to a shared store", func(t *testing.T) {
 		b, store := within5s, oneStore()
 		b.DefaultSafety = policy.Keyed
-		f := setup{budget: b, server: deduplicatingIn(t, store)}.startHung(t)
+		f := setup{budget: b, server: func() []grpc.ServerOption { return wiring.Deduplicating(t, store()) }}.startHung(t)
 		f.replicas[0].Script(rig.Charge, retrytest.Pass())
 		require.NoError(t, pay(t.Context(), f, "first"))
 		assert.Zero(t, traffic(time.Second, func() error { return pay(t.Context(), f, "a") }))
 	})
-}
-
-func deduplicatingIn(t *testing.T, store func() idempotency.Store) func() []grpc.ServerOption {
-	return func() []grpc.ServerOption {
-		once, err := idempotency.UnaryServerInterceptor(store(), idempotency.OneTenant)
-		require.NoError(t, err)
-		return []grpc.ServerOption{grpc.ChainUnaryInterceptor(once)}
-	}
 }
 
 func TestAnAttemptThatNothingCanReplaceStaysAtASilentReplica(t *testing.T) {
@@ -118,7 +113,7 @@ func TestAnAttemptThatNothingCanReplaceStaysAtASilentReplica(t *testing.T) {
 		bubble(t, name, func(t *testing.T) {
 			s := setup{budget: c.budget}
 			if c.store != nil {
-				s.server = deduplicatingIn(t, c.store)
+				s.server = func() []grpc.ServerOption { return wiring.Deduplicating(t, c.store()) }
 			}
 			f := s.startHung(t)
 			f.replicas[0].Always(rig.Get, retrytest.Pass().After(2*time.Second))
@@ -195,7 +190,7 @@ func TestASilentReplicaOverTCP(t *testing.T) {
 	var hung retrytest.Injector
 	hung.Always(rig.Get, retrytest.Hang())
 	cluster := rig.Cluster{rig.ServeTCP(t, new(rig.Service), hung.ServerOptions()...), rig.ServeTCP(t, new(rig.Service)), rig.ServeTCP(t, new(rig.Service))}
-	conn, _ := cluster.Dial(t, newClient(t, policy.Within(time.Minute)).DialOptions(failover.DialOption())...)
+	conn, _ := cluster.Dial(t, wiring.NewClient(t, policy.Within(time.Minute)).DialOptions(failover.DialOption())...)
 	client := testsvc.NewTestServiceClient(conn)
 
 	var (

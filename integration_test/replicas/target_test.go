@@ -14,17 +14,10 @@ import (
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
-	"github.com/retrybudget/retrybudget/policy"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 )
 
 var anyLoad = math.Inf(1)
-
-func stackOf(t *testing.T, b policy.Budget, balancer grpc.DialOption) scenario.Stack {
-	return scenario.Stack{
-		Dial:   func() []grpc.DialOption { return newClient(t, b).DialOptions(balancer) },
-		Server: func() []grpc.ServerOption { return signals(t) },
-	}
-}
 
 type target struct {
 	scenario.Sickness
@@ -47,10 +40,10 @@ func TestTargetsUnderRoundRobin(t *testing.T) {
 		{scenario.OneHangs, 0.95, anyLoad}, // If the hung replica's stop held for the others too, this would be 0.89.
 		{scenario.AllDownOnMany, 0, 1.15},
 	} {
-		bubble(t, c.Name, func(t *testing.T) { c.check(t, stackOf(t, web(), rig.RoundRobin)) })
+		bubble(t, c.Name, func(t *testing.T) { c.check(t, wiring.Stack(t, web(), true, rig.RoundRobin)) })
 	}
 	bubble(t, "one answers Unavailable to a stock client", func(t *testing.T) {
-		stack := stackOf(t, web(), nil)
+		stack := wiring.Stack(t, web(), true, nil)
 		stack.Dial = func() []grpc.DialOption {
 			return []grpc.DialOption{grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}],
 				"methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 3, "initialBackoff": "0.1s", "maxBackoff": "1s",
@@ -78,14 +71,14 @@ func TestTargetsUnderFailover(t *testing.T) {
 			{scenario.OneSaysStop, 0.995, anyLoad},
 			{scenario.AllAreDown, 0, 1.02},
 		} {
-			bubble(t, child+"/"+c.Name, func(t *testing.T) { c.check(t, stackOf(t, web(), over(child))) })
+			bubble(t, child+"/"+c.Name, func(t *testing.T) { c.check(t, wiring.Stack(t, web(), true, over(child))) })
 		}
 		bubble(t, child+"/"+scenario.OneIsSlow.Name, func(t *testing.T) {
-			got := target{scenario.OneIsSlow, 1, 1.05}.check(t, stackOf(t, web(hedged), over(child)))
+			got := target{scenario.OneIsSlow, 1, 1.05}.check(t, wiring.Stack(t, web(hedged), true, over(child)))
 			assert.LessOrEqual(t, got.P99, 100*ms)
 		})
 		bubble(t, child+"/"+scenario.AllAreFlaky.Name, func(t *testing.T) {
-			got := target{scenario.AllAreFlaky, 0.965, anyLoad}.check(t, stackOf(t, web(), over(child)))
+			got := target{scenario.AllAreFlaky, 0.965, anyLoad}.check(t, wiring.Stack(t, web(), true, over(child)))
 			assert.LessOrEqual(t, got.Imbalance, 1.5)
 		})
 	}

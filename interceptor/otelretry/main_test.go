@@ -21,6 +21,8 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
+var get = rig.CallGet
+
 func TestMain(m *testing.M) {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	goleak.VerifyTestMain(m)
@@ -91,9 +93,4 @@ func values(set attribute.Set, keys ...string) string {
 		all = append(all, value.String())
 	}
 	return strings.Join(all, " ")
-}
-
-func get(ctx context.Context, c testsvc.TestServiceClient) error {
-	_, err := c.Get(ctx, new(testsvc.GetRequest))
-	return err
 }

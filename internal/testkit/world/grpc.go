@@ -13,12 +13,13 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 // Run offers the world's calls to a gRPC library. The stack chooses the balancer, and should build on [Balancer].
 func (w World) Run(t rig.TB, stack scenario.Stack) Result {
-	r, store := w.newRun(), durableStore{idempotency.NewMemoryStore()}
+	r, store := w.newRun(), wiring.DurableStore{Store: idempotency.NewMemoryStore()}
 	var cluster rig.Cluster
 	for i := range w.Replicas {
 		b := r.newBackend(i)
@@ -41,11 +42,6 @@ func (w World) Run(t rig.TB, stack scenario.Stack) Result {
 	}
 	return r.offer(dial)
 }
-
-// A durableStore stands for a database that all the replicas share.
-type durableStore struct{ idempotency.Store }
-
-func (durableStore) Durable() bool { return true }
 
 type visitKey struct{}
 

@@ -1,0 +1,24 @@
+package wiring
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+
+	"github.com/retrybudget/retrybudget/idempotency"
+)
+
+// Deduplicating returns the options of a server that deduplicates one tenant's writes in store.
+func Deduplicating(t testing.TB, store idempotency.Store) []grpc.ServerOption {
+	t.Helper()
+	once, err := idempotency.UnaryServerInterceptor(store, idempotency.OneTenant)
+	require.NoError(t, err)
+	return []grpc.ServerOption{grpc.ChainUnaryInterceptor(once)}
+}
+
+// A DurableStore makes a memory store stand for a database, in a test that never restarts the store.
+type DurableStore struct{ idempotency.Store }
+
+// Durable reports true, whatever the wrapped store would say.
+func (DurableStore) Durable() bool { return true }
