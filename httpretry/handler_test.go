@@ -170,7 +170,7 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 	for name, c := range map[string]struct {
 		opts []httpretry.HandlerOption
 		runs int
-	}{"a stalled handler refuses retries": {nil, 5}, "unless it is told not to": {[]httpretry.HandlerOption{httpretry.WithoutStallRefusal()}, 15}} {
+	}{"a stalled handler refuses retries": {nil, 5}, "a stalled handler runs retries with WithoutStallRefusal": {[]httpretry.HandlerOption{httpretry.WithoutStallRefusal()}, 15}} {
 		rig.Bubble(t, name, func(t *testing.T) {
 			// The handlers outlive their callers' retries, since an idle server is never stalled.
 			s := &script{handlers: []http.HandlerFunc{func(http.ResponseWriter, *http.Request) { time.Sleep(time.Minute) }}}

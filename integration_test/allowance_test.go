@@ -30,13 +30,13 @@ func TestCallsThatTimeOutTwiceEmptyTheAllowance(t *testing.T) {
 		})
 		return int(succeeded.Load())
 	}
-	bubble(t, "four do not, and a success starts the count again", func(t *testing.T) {
+	bubble(t, "four calls leave it usable, and a success starts the count again", func(t *testing.T) {
 		f := start(t, web())
 		for range 3 {
 			assert.Equal(t, 4, hangTwice(t, f, 4))
 		}
 	})
-	bubble(t, "five do, and a blip 10 s later is rescued", func(t *testing.T) {
+	bubble(t, "five calls empty it, and a blip 10 s later is rescued", func(t *testing.T) {
 		f := start(t, web())
 		assert.Zero(t, hangTwice(t, f, 5))
 		time.Sleep(10 * time.Second)
@@ -54,7 +54,7 @@ func TestCallsThatTimeOutTwiceEmptyTheAllowance(t *testing.T) {
 			assert.Greater(t, r.AllowanceLevel, 0.7)
 		}
 	})
-	bubble(t, "nor do any that are a minute apart", func(t *testing.T) {
+	bubble(t, "calls that are a minute apart do not count", func(t *testing.T) {
 		f := start(t, web())
 		f.Always(rig.Get, retrytest.Hang())
 		for range 10 {
@@ -117,10 +117,10 @@ func TestAllowance(t *testing.T) {
 		change  func(*policy.Budget)
 		retries int
 	}{
-		"last attempts get the lower half": {func(*policy.Budget) {}, 50},
-		"low criticality does not":         {func(b *policy.Budget) { b.Criticality = policy.Low }, 25},
-		"it can be tuned":                  {func(b *policy.Budget) { b.Allowance.Tokens = 10 }, 10},
-		"and turned off":                   {func(b *policy.Budget) { b.Allowance.Disabled = true }, 200},
+		"last attempts get the lower half":            {func(*policy.Budget) {}, 50},
+		"low criticality does not get the lower half": {func(b *policy.Budget) { b.Criticality = policy.Low }, 25},
+		"Tokens sets its size":                        {func(b *policy.Budget) { b.Allowance.Tokens = 10 }, 10},
+		"Disabled lets every retry through":           {func(b *policy.Budget) { b.Allowance.Disabled = true }, 200},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			f := start(t, web(c.change))

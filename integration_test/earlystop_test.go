@@ -129,7 +129,7 @@ func TestAHandlerKeepsItsHeadersAfterAnEarlyStop(t *testing.T) {
 }
 
 func TestAHandlerThatEndsBeforeTheReserveSendsNoEarlyStop(t *testing.T) {
-	bubble(t, "so that its failure is trailers only", func(t *testing.T) {
+	bubble(t, "its failure is trailers only", func(t *testing.T) {
 		front, _ := writingGateway(t, policy.Unsafe, unavailable)
 		var header metadata.MD
 		require.Error(t, charge(t.Context(), front, grpc.Header(&header)))

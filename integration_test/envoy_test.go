@@ -45,7 +45,7 @@ func TestBehindEnvoy(t *testing.T) {
 		assert.Len(t, top.Arrivals(rig.Get), 1)
 		assert.Len(t, bottom.Arrivals(rig.Get), 3)
 	})
-	bubble(t, "so does a stop that the handler sets by itself", func(t *testing.T) {
+	bubble(t, "a stop that the handler sets by itself holds Envoy back", func(t *testing.T) {
 		f := setup{server: signals(t)}.start(t, web())
 		f.service.OnGet = onGet(withTrailer(errDown, "grpc-retry-pushback-ms", "-1"))
 		require.Error(t, get(t.Context(), mockEnvoy(t, f.server).Client(t)))

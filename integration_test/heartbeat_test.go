@@ -77,7 +77,7 @@ func TestAHeartbeatRecoversTwoMinutesAfterAFailure(t *testing.T) {
 		})
 		assert.Equal(t, beatsInTwoMinutes, failedBeats(t.Context(), f))
 	})
-	bubble(t, "or after eleven refusals, if those take longer", func(t *testing.T) {
+	bubble(t, "a slow heartbeat waits for eleven refusals instead", func(t *testing.T) {
 		f, req := underAnSDK().start(t, web(safety(policy.Unsafe))), new(testsvc.ChargeRequest)
 		f.Script(rig.Charge, unavailable)
 		for beat := range 20 {
@@ -86,7 +86,7 @@ func TestAHeartbeatRecoversTwoMinutesAfterAFailure(t *testing.T) {
 			time.Sleep(time.Minute)
 		}
 	})
-	bubble(t, "or when a longer hint ends", func(t *testing.T) {
+	bubble(t, "a longer hint delays recovery until it ends", func(t *testing.T) {
 		f := underAnSDK().start(t, web())
 		f.Script(rig.Charge, retrytest.PushBack(5*time.Minute))
 		assert.Equal(t, 30, failedBeats(t.Context(), f))

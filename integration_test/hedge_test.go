@@ -49,7 +49,7 @@ func TestHedging(t *testing.T) {
 			[]retrytest.Fault{hangs, unavailable.After(2 * ms)}, []time.Duration{0, 10 * ms, 12 * ms}, 12 * ms, codes.OK,
 			[]string{"retry/retryable", "stop/ok", "stop/superseded"},
 		},
-		"any other ends the call": {
+		"an error that is not retryable ends the call": {
 			[]retrytest.Fault{hangs, retrytest.Fail(codes.NotFound)}, []time.Duration{0, 10 * ms}, 10 * ms, codes.NotFound,
 			[]string{"stop/not_retryable", "stop/superseded"},
 		},
@@ -57,7 +57,7 @@ func TestHedging(t *testing.T) {
 			[]retrytest.Fault{slow(time.Second), retrytest.PushBack(-1)}, []time.Duration{0, 10 * ms}, time.Second, codes.OK,
 			[]string{"retry/hedged", "stop/ok"},
 		},
-		"and is remembered when that one fails": {
+		"a stop is remembered when the running attempt fails": {
 			[]retrytest.Fault{unavailable.After(time.Second), retrytest.PushBack(-1)}, []time.Duration{0, 10 * ms}, time.Second, codes.Unavailable,
 			[]string{"retry/hedged", "stop/server_stop"},
 		},

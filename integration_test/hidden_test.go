@@ -63,20 +63,20 @@ func TestAServerThatLacksNewServer(t *testing.T) {
 		assert.Equal(t, []string{"missing-server"}, bottom.layers)
 		assert.Empty(t, top.layers)
 	})
-	bubble(t, "with a loop too", func(t *testing.T) {
+	bubble(t, "is reported along with a loop in its handler", func(t *testing.T) {
 		top, bottom := relay(t, nil, getInALoop)
 		require.Error(t, get(t.Context(), top))
 		assert.Len(t, bottom.Arrivals(rig.Get), 5+3+3)
 		assert.Equal(t, []string{"missing-server", "handler-loop"}, bottom.layers)
 	})
-	bubble(t, "with a Do around the call", func(t *testing.T) {
+	bubble(t, "gets one attempt beneath a retry with a Do around the call", func(t *testing.T) {
 		top, bottom := relay(t, nil, func(ctx context.Context, f *fixture) error {
 			return policy.Do(ctx, web(), func(ctx context.Context) error { return get(ctx, f) })
 		})
 		require.Error(t, get(t.Context(), top))
 		assert.Len(t, bottom.Arrivals(rig.Get), 5)
 	})
-	bubble(t, "behind a deduplicator", func(t *testing.T) {
+	bubble(t, "is reported behind a deduplicator", func(t *testing.T) {
 		top, bottom := relay(t, wiring.Deduplicating(t, idempotency.NewMemoryStore()), getOnce)
 		top.service.OnCharge = onCharge(func(ctx context.Context) error { return getInALoop(ctx, bottom) })
 		require.Error(t, charge(t.Context(), top))
@@ -108,7 +108,7 @@ func TestAServerThatLacksNewServer(t *testing.T) {
 		assert.Len(t, bottom.Arrivals(rig.Get), 1+1+3)
 		assert.Equal(t, []string{"missing-server"}, bottom.layers)
 	})
-	bubble(t, "a server that has it is not", func(t *testing.T) {
+	bubble(t, "a server that has NewServer is not reported", func(t *testing.T) {
 		top, bottom := relay(t, append(signals(t), wiring.Deduplicating(t, idempotency.NewMemoryStore())...), getOnce)
 		top.service.OnCharge = onCharge(func(ctx context.Context) error { return get(ctx, bottom) })
 		require.Error(t, get(t.Context(), top))

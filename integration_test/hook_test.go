@@ -60,7 +60,7 @@ func TestARequestThatCannotBeMetWarnsOnce(t *testing.T) {
 		}
 		assert.Equal(t, []any{"nightly job"}, column(log.lines(t, "a call names a call path"), "callPath"))
 	})
-	bubble(t, "the same in Do, which makes a Retrier each time", func(t *testing.T) {
+	bubble(t, "a call path that the policy lacks in Do, which makes a Retrier each time", func(t *testing.T) {
 		var log jsonLog
 		defer slog.SetDefault(slog.Default())
 		slog.SetDefault(log.logger())

@@ -52,12 +52,12 @@ func TestKeep(t *testing.T) {
 		want   int
 		reason policy.Reason
 	}{
-		"progress renews the attempts":      {[]keptFunc{down, down, progressThenFail, down, progressThenFail, down, ok}, 7, policy.ReasonOK},
-		"no progress uses them up":          {[]keptFunc{progressThenFail, down}, 3, policy.ReasonAttemptsUsed},
-		"and uses up Total":                 {[]keptFunc{failAfter(3*time.Second, errDown)}, 2, policy.ReasonTimeUsed},
-		"a long quiet run is no such thing": {[]keptFunc{quiet, quiet, quiet, quiet, quiet, ok}, 6, policy.ReasonOK},
-		"a clean end can be reopened":       {[]keptFunc{failAfter(0, policy.Temporary(io.EOF)), ok}, 2, policy.ReasonOK},
-		"a hint that cannot fit ends it":    {[]keptFunc{failAfter(time.Hour, policy.RetryAfter(errDown, time.Minute))}, 1, policy.ReasonHintTooLong},
+		"progress renews the attempts":                            {[]keptFunc{down, down, progressThenFail, down, progressThenFail, down, ok}, 7, policy.ReasonOK},
+		"runs without progress use up the attempts":               {[]keptFunc{progressThenFail, down}, 3, policy.ReasonAttemptsUsed},
+		"runs without progress use up Total":                      {[]keptFunc{failAfter(3*time.Second, errDown)}, 2, policy.ReasonTimeUsed},
+		"a long quiet run uses up neither the attempts nor Total": {[]keptFunc{quiet, quiet, quiet, quiet, quiet, ok}, 6, policy.ReasonOK},
+		"a clean end can be reopened":                             {[]keptFunc{failAfter(0, policy.Temporary(io.EOF)), ok}, 2, policy.ReasonOK},
+		"a hint that cannot fit ends it":                          {[]keptFunc{failAfter(time.Hour, policy.RetryAfter(errDown, time.Minute))}, 1, policy.ReasonHintTooLong},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			n, err := keep(t.Context(), t, web(), c.runs...)
@@ -119,7 +119,7 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 			assert.Error(t, err)
 			assert.Len(t, f.Arrivals(rig.Watch), 3)
 		})
-		bubble(t, "also if it "+name+" after some progress", func(t *testing.T) {
+		bubble(t, "a server that "+name+" after some progress sees MaxAttempts", func(t *testing.T) {
 			f := start(t, web())
 			f.service.OnWatch = feed(1, 0)
 			f.Script(rig.Watch, retrytest.Pass())
@@ -135,7 +135,7 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 		f.Script(rig.Watch, unavailable, unavailable)
 		assert.NoError(t, whole(follow(t, f, 3)))
 	})
-	bubble(t, "nor do quiet streams that end cleanly", func(t *testing.T) {
+	bubble(t, "quiet streams that end cleanly do not stop it", func(t *testing.T) {
 		f := start(t, web(longLived))
 		f.Always(rig.Watch, retrytest.Pass().After(2*time.Second))
 		n, _ := keep(within(t, time.Minute), t, web(), func(ctx context.Context, _ func()) error {
@@ -144,7 +144,7 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 		})
 		assert.Greater(t, n, 20)
 	})
-	bubble(t, "the server's stop does", func(t *testing.T) {
+	bubble(t, "the server's stop ends it", func(t *testing.T) {
 		f := setup{server: signals(t)}.start(t, web())
 		f.service.OnWatch = func(req *testsvc.WatchRequest, s watchServer) error {
 			return policy.Permanent(feed(1, time.Hour)(req, s))
@@ -152,7 +152,7 @@ func TestKeepIsOneLayerWithItsStreams(t *testing.T) {
 		_, err := follow(t, f, 3)
 		gaveUp(t, err, policy.Stop, policy.ReasonRetryBelow)
 	})
-	bubble(t, "a server that is not up yet does not", func(t *testing.T) {
+	bubble(t, "a server that is not up yet does not stop it", func(t *testing.T) {
 		f := start(t, web())
 		f.server.Stop()
 		time.AfterFunc(time.Minute, f.server.Start)
@@ -221,9 +221,9 @@ func TestKeepAndWrites(t *testing.T) {
 		first, second string
 		keys          int
 	}{
-		"a write since the last progress keeps its key":      {"wpw", "w", 2},
-		"unless the rerun has made progress without it":      {"wpw", "pwp", 3},
-		"an equal write after progress has a key of its own": {"wp", "wpw", 3},
+		"a write since the last progress keeps its key":                     {"wpw", "w", 2},
+		"a write loses its key once the rerun has made progress without it": {"wpw", "pwp", 3},
+		"an equal write after progress has a key of its own":                {"wp", "wpw", 3},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			f := start(t, web())

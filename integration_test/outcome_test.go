@@ -52,7 +52,7 @@ func TestACallThatFailsIsLoggedWhateverTheDecision(t *testing.T) {
 			f.Always(rig.Get, retrytest.Fail(codes.Internal))
 			return get(t.Context(), f)
 		}, "DEBUG", "not_retryable", "answered"},
-		"the same after a stream's first message": {func(t *testing.T, f *fixture) error {
+		"the handler's own Internal after a stream's first message": {func(t *testing.T, f *fixture) error {
 			f.service.OnWatch = onWatch(func(s watchServer) error {
 				assert.NoError(t, s.Send(new(testsvc.WatchResponse)))
 				return status.Error(codes.Internal, "a bug")

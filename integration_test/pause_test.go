@@ -69,12 +69,12 @@ func TestWhenADependencyIsDown(t *testing.T) {
 		answers []retrytest.Fault
 		down    bool
 	}{
-		"five failures over a second": {250 * ms, []retrytest.Fault{u, u, u, u, u}, true},
-		"timeouts and stops too":      {250 * ms, []retrytest.Fault{retrytest.Hang(), u, retrytest.PushBack(-1), u, u}, true},
-		"not four":                    {time.Second, []retrytest.Fault{u, u, u, u}, false},
-		"not in less than a second":   {100 * ms, []retrytest.Fault{u, u, u, u, u, u, u, u}, false},
-		"not with any other answer":   {time.Second, []retrytest.Fault{u, u, u, internal, u, u, u}, false},
-		"not a minute apart":          {time.Minute, []retrytest.Fault{u, u, u, u, u, u}, false},
+		"five failures over a second are an outage":               {250 * ms, []retrytest.Fault{u, u, u, u, u}, true},
+		"timeouts and stops count toward an outage":               {250 * ms, []retrytest.Fault{retrytest.Hang(), u, retrytest.PushBack(-1), u, u}, true},
+		"four failures are no outage":                             {time.Second, []retrytest.Fault{u, u, u, u}, false},
+		"failures within less than a second are no outage":        {100 * ms, []retrytest.Fault{u, u, u, u, u, u, u, u}, false},
+		"failures with another answer between them are no outage": {time.Second, []retrytest.Fault{u, u, u, internal, u, u, u}, false},
+		"failures a minute apart are no outage":                   {time.Minute, []retrytest.Fault{u, u, u, u, u, u}, false},
 	} {
 		bubble(t, name, func(t *testing.T) { assert.Equal(t, c.down, pauses(t, c.apart, c.answers...)) })
 	}
@@ -315,7 +315,7 @@ func TestProbes(t *testing.T) {
 		inParallel(50, func(int) { _, _ = watch(ctx, f, 1) })
 		assert.Len(t, f.Arrivals(rig.Watch), 50)
 	})
-	bubble(t, "that are long uploads too", func(t *testing.T) {
+	bubble(t, "that are long uploads let the others go", func(t *testing.T) {
 		f := setup{}.down(t, policy.ScheduledJob())
 		ctx := within(t, 12*time.Second)
 		inParallel(50, func(int) {

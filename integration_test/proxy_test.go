@@ -91,7 +91,7 @@ func TestABalancersDropIsNotRetried(t *testing.T) {
 			assert.Len(t, f.Arrivals(h.method()), 10)
 		})
 	}
-	bubble(t, "nor by a layer above", func(t *testing.T) {
+	bubble(t, "a layer above does not retry it", func(t *testing.T) {
 		f := shedding.start(t, web())
 		require.NoError(t, get(t.Context(), f))
 		gaveUp(t, policy.Do(t.Context(), web(), func(ctx context.Context) error { return get(ctx, f) }), policy.Stop, policy.ReasonRetryBelow)

@@ -111,7 +111,7 @@ func TestHintsGrantNothing(t *testing.T) {
 		require.Error(t, get(t.Context(), f))
 		assert.Equal(t, []string{"stop/not_retryable"}, f.reasons())
 	})
-	bubble(t, "except where ResourceExhausted needs one", func(t *testing.T) {
+	bubble(t, "a hint does make ResourceExhausted retryable", func(t *testing.T) {
 		exhausted := status.Error(codes.ResourceExhausted, "quota")
 		f := start(t, web(func(b *policy.Budget) { b.ExhaustedNeedsHint = true }))
 		f.service.OnGet = onGet(inTurn(withTrailer(exhausted, pushbackMs, "1"), fail(exhausted)))

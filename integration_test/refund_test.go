@@ -24,7 +24,7 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 		"low criticality": func(b *policy.Budget) { b.Criticality = policy.Low },
 		"a pause":         maxPause(300 * ms),
 	} {
-		bubble(t, "so none of a burst fails under "+name, func(t *testing.T) {
+		bubble(t, "none of a burst fails under "+name, func(t *testing.T) {
 			f := setup{server: signals(t)}.start(t, web(change))
 			f.Script(rig.Get, comeBack...)
 			f.Always(rig.Get, retrytest.Pass().After(200*ms))
@@ -32,7 +32,7 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 			assert.Len(t, f.Arrivals(rig.Get), 2*calls)
 		})
 	}
-	bubble(t, "in streams too", func(t *testing.T) {
+	bubble(t, "a stream's retry waits for them", func(t *testing.T) {
 		f := start(t, web())
 		f.Script(rig.Watch, comeBack...)
 		f.Always(rig.Watch, retrytest.Pass().After(200*ms))
@@ -41,14 +41,14 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 			assert.NoError(t, err)
 		})
 	})
-	bubble(t, "but no longer than they are in flight", func(t *testing.T) {
+	bubble(t, "it waits no longer than they are in flight", func(t *testing.T) {
 		f, began := start(t, web()), time.Now()
 		f.Always(rig.Get, unavailable.After(200*ms))
 		inParallel(calls, func(int) { assert.Error(t, get(t.Context(), f)) })
 		assert.Len(t, f.Arrivals(rig.Get), calls+50)
 		assert.Less(t, time.Since(began), 1500*ms)
 	})
-	bubble(t, "nor past its own time", func(t *testing.T) {
+	bubble(t, "it does not wait past its own time", func(t *testing.T) {
 		f := start(t, policy.ScheduledJob())
 		f.Script(rig.Get, comeBack...)
 		f.Always(rig.Get, retrytest.Pass().After(time.Minute))
@@ -63,7 +63,7 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 			}
 		})
 	})
-	bubble(t, "nor until too little is left for its attempt", func(t *testing.T) {
+	bubble(t, "it does not wait until too little time is left for its attempt", func(t *testing.T) {
 		f := start(t, web())
 		f.Script(rig.Get, comeBack...)
 		f.Always(rig.Get, retrytest.Pass().After(time.Second))
@@ -72,7 +72,7 @@ func TestARetryWaitsForTokensThatMayComeBack(t *testing.T) {
 			require.NotEqual(t, "DeadlineExceeded", r.StatusCode)
 		}
 	})
-	bubble(t, "nor for a retry that panics", func(t *testing.T) {
+	bubble(t, "it does not wait for the token of a retry that panics", func(t *testing.T) {
 		retrier, err := policy.NewRetrier(web(func(b *policy.Budget) { b.Allowance.Tokens, b.MaxAttempts = 2, 2 }))
 		require.NoError(t, err)
 		var panics atomic.Int32

@@ -153,7 +153,7 @@ func TestReplay(t *testing.T) {
 		assert.Equal(t, []string{"stop/buffer_full"}, f.reasons())
 		assert.Less(t, grown, int64(4<<20))
 	})
-	bubble(t, "empty messages count too", func(t *testing.T) {
+	bubble(t, "empty messages count toward the cap", func(t *testing.T) {
 		f := start(t, web(func(b *policy.Budget) { b.ReplayBytes = 1000 }))
 		f.service.OnUpload = readThenFail[uploadServer](-1)
 		stream, err := f.Upload(t.Context())

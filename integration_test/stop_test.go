@@ -72,9 +72,9 @@ func TestAFinalAnswerCarriesNoStop(t *testing.T) {
 		stop []string
 	}{
 		"FailedPrecondition": {declined, nil}, "PermissionDenied": {status.Error(codes.PermissionDenied, ""), nil},
-		"unless the handler asks": {policy.Permanent(declined), []string{"-1"}},
-		"Internal is none":        {status.Error(codes.Internal, ""), []string{"-1"}},
-		"nor is Aborted":          {status.Error(codes.Aborted, ""), []string{"-1"}},
+		"a handler that asks for a stop gets one":   {policy.Permanent(declined), []string{"-1"}},
+		"Internal is not final, and carries a stop": {status.Error(codes.Internal, ""), []string{"-1"}},
+		"Aborted is not final, and carries a stop":  {status.Error(codes.Aborted, ""), []string{"-1"}},
 	} {
 		for server, deduplicates := range map[string]bool{"": false, ", deduplicated": true} {
 			bubble(t, name+server, func(t *testing.T) {
@@ -119,7 +119,7 @@ func TestACallThatGotItsAnswerLeavesNoStop(t *testing.T) {
 		f.service.OnGet = onGet(lookUp(t))
 		assert.NoError(t, get(t.Context(), f))
 	})
-	bubble(t, "but an answer that says stop does, whatever its code", func(t *testing.T) {
+	bubble(t, "an answer that says stop leaves one, whatever its code", func(t *testing.T) {
 		services := chain(t, hop{budget: web(), rebuild: true}, hop{budget: web()}, hop{budget: web()})
 		services[2].Always(rig.Get, unavailable)
 		services[1].service.OnGet = onGet(func(ctx context.Context) error { return status.Error(codes.Internal, get(ctx, services[2]).Error()) })
@@ -148,7 +148,7 @@ func TestAnOptionalCallLeavesNoStop(t *testing.T) {
 		f.service.OnGet = onGet(work(start(t, web()), get))
 		assert.NoError(t, get(t.Context(), f))
 	})
-	bubble(t, "but its write still counts", func(t *testing.T) {
+	bubble(t, "its write still counts", func(t *testing.T) {
 		gaveUp(t, policy.Do(t.Context(), web(), work(start(t, web(safety(policy.Unsafe))), charge)), policy.Stop, policy.ReasonUnsafe)
 	})
 }

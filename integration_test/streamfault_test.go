@@ -108,9 +108,9 @@ func TestAStreamThatTheServerTurnsAwayUnread(t *testing.T) {
 		frames  [][]byte
 		retried bool
 	}{
-		"by GOAWAY is retried, though Unsafe": {[][]byte{goAway}, true},
-		"by REFUSED_STREAM too":               {[][]byte{reset(7), goAway}, true},
-		"but not by another reset":            {[][]byte{reset(11), goAway}, false},
+		"by GOAWAY is retried, though Unsafe":                 {[][]byte{goAway}, true},
+		"by REFUSED_STREAM is retried, though Unsafe":         {[][]byte{reset(7), goAway}, true},
+		"by a reset other than REFUSED_STREAM is not retried": {[][]byte{reset(11), goAway}, false},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			var f *fixture
@@ -131,7 +131,7 @@ func TestAStreamThatTheServerTurnsAwayUnread(t *testing.T) {
 			time.Sleep(time.Second)
 		})
 	}
-	bubble(t, "nor by a handler that relays those words", func(t *testing.T) {
+	bubble(t, "is not mimicked by a handler that says the connection is draining", func(t *testing.T) {
 		f := start(t, web(safety(policy.Unsafe)))
 		f.service.OnUpload = func(uploadServer) error { return status.Error(codes.Unavailable, "the connection is draining") }
 		gaveUp(t, shapes[rig.Upload](t.Context(), f), policy.Stop, policy.ReasonUnsafe)
@@ -279,7 +279,7 @@ func TestALongLivedStreamThatHasHadHeaders(t *testing.T) {
 		_, err := watch(t.Context(), f, 1)
 		assert.Equal(t, 1, gaveUp(t, err, policy.Stop, policy.ReasonCommitted).Attempts)
 	})
-	bubble(t, "unless it has Resume", func(t *testing.T) {
+	bubble(t, "is reopened if it has Resume", func(t *testing.T) {
 		f := start(t, web(longLived))
 		f.service.OnWatch = func(req *testsvc.WatchRequest, s watchServer) error {
 			if len(f.Arrivals(rig.Watch)) == 1 {
@@ -293,8 +293,8 @@ func TestALongLivedStreamThatHasHadHeaders(t *testing.T) {
 
 func TestAStreamThatHasRespondedIsNoLongerARetry(t *testing.T) {
 	for name, outgoing := range map[string]func(context.Context) context.Context{
-		"so a relay's own stream can resume": func(ctx context.Context) context.Context { return ctx },
-		"also if the relay copies its metadata": func(ctx context.Context) context.Context {
+		"a relay's own stream can resume": func(ctx context.Context) context.Context { return ctx },
+		"a relay's own stream can resume if the relay copies its metadata": func(ctx context.Context) context.Context {
 			md, _ := metadata.FromIncomingContext(ctx)
 			return metadata.NewOutgoingContext(ctx, md)
 		},
@@ -317,7 +317,7 @@ func TestAStreamThatHasRespondedIsNoLongerARetry(t *testing.T) {
 			assert.Equal(t, upTo(6), got)
 		})
 	}
-	bubble(t, "so a call on its Context has its own attempts and key", func(t *testing.T) {
+	bubble(t, "a call on its Context has its own attempts and key", func(t *testing.T) {
 		f := start(t, web())
 		f.Script(rig.Chat, unavailable)
 		stream, err := f.Chat(metadata.AppendToOutgoingContext(t.Context(), "tenant", "a"))

@@ -274,7 +274,7 @@ func TestIdleTimeout(t *testing.T) {
 		assert.NoError(t, shapes[rig.Watch](t.Context(), f))
 		assert.Equal(t, []string{"retry/timeout", "stop/ok"}, f.reasons())
 	})
-	bubble(t, "and of a bidirectional one", func(t *testing.T) {
+	bubble(t, "covers the first response of a bidirectional stream", func(t *testing.T) {
 		f, began := start(t, web(idleTimeout)), time.Now()
 		f.Script(rig.Chat, retrytest.Hang())
 		stream, err := f.Chat(t.Context())

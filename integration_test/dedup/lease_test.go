@@ -48,7 +48,7 @@ func TestAHolderThatWasTakenOver(t *testing.T) {
 		assert.Equal(t, "1", got.id(t))
 		assert.Equal(t, []string{"true"}, got.trailer[replayed])
 	})
-	bubble(t, "or of an error that would be kept", func(t *testing.T) {
+	bubble(t, "gives its heir's answer in place of an error that would be kept", func(t *testing.T) {
 		first, _, _ := takeOver(t, stale(policy.Permanent(declined)), numbered())
 		assert.Equal(t, "1", (<-first).id(t))
 	})
@@ -56,7 +56,7 @@ func TestAHolderThatWasTakenOver(t *testing.T) {
 		first, _, _ := takeOver(t, stale(nil), numbered(work(25*time.Second)))
 		assert.Equal(t, codes.Unavailable, (<-first).code())
 	})
-	bubble(t, "and if the store fails after it has refused a renewal", func(t *testing.T) {
+	bubble(t, "gives Unavailable if the store fails after it has refused a renewal", func(t *testing.T) {
 		first, _, l := takeOver(t, stale(nil), numbered())
 		l.cutRenewals.Store(false)
 		time.Sleep(2 * time.Second)

@@ -63,7 +63,7 @@ func TestDoGivesEveryRunTheSameKeys(t *testing.T) {
 		assert.Len(t, bank.Arrivals(rig.Charge), 2)
 		bank.ran(t, 1)
 	})
-	bubble(t, "and another Do other keys", func(t *testing.T) {
+	bubble(t, "another Do gets other keys", func(t *testing.T) {
 		bank, pay := openBank(t, numbered())
 		for range 2 {
 			require.NoError(t, policy.Do(t.Context(), web, failingOnce(pay)))
@@ -79,7 +79,7 @@ func TestDoGivesEveryRunTheSameKeys(t *testing.T) {
 		require.NoError(t, retrying(t, n.server, policy.Keyed).pay(t.Context(), "").err)
 		assert.Equal(t, "[executed executed replayed executed replayed replayed replayed]", bank.seen())
 	})
-	bubble(t, "and gives back the key of a write that never left", func(t *testing.T) {
+	bubble(t, "a write that never left gives back its key", func(t *testing.T) {
 		bank, pay := openBank(t, numbered(), interceptor.NoRetry())
 		once := web
 		once.MaxAttempts = 1
@@ -94,7 +94,7 @@ func TestDoGivesEveryRunTheSameKeys(t *testing.T) {
 		})))
 		assert.Equal(t, "[executed replayed]", bank.seen())
 	})
-	bubble(t, "and leaves a key that the handler forwards", func(t *testing.T) {
+	bubble(t, "a key that the handler forwards is left alone", func(t *testing.T) {
 		bank, pay := openBank(t, numbered())
 		gateway := unscopedGateway(t, func(ctx context.Context) error {
 			md, _ := metadata.FromIncomingContext(ctx)
@@ -112,7 +112,7 @@ func TestNoRerunWhereAKeyWouldChange(t *testing.T) {
 		"a gateway without a Scope": func(t *testing.T, work func(context.Context) error) error {
 			return unscopedGateway(t, failingOnce(work)).pay(t.Context(), "").err
 		},
-		"the same, with a Do inside": func(t *testing.T, work func(context.Context) error) error {
+		"a gateway without a Scope, with a Do inside": func(t *testing.T, work func(context.Context) error) error {
 			return unscopedGateway(t, failingOnce(func(ctx context.Context) error { return policy.Do(ctx, web, work) })).pay(t.Context(), "").err
 		},
 		"a Do that calls such a gateway": func(t *testing.T, work func(context.Context) error) error {
@@ -147,7 +147,7 @@ func TestNoRerunWhereAKeyWouldChange(t *testing.T) {
 		assert.ErrorContains(t, policy.Do(t.Context(), web, failingOnce(pay)), "stop (unsafe)")
 		bank.ran(t, 1)
 	})
-	bubble(t, "but a server that is known to ignore keys is no bar", func(t *testing.T) {
+	bubble(t, "a server that is known to ignore keys is no bar to a rerun", func(t *testing.T) {
 		var faults retrytest.Injector
 		faults.Script(rig.Charge, retrytest.Pass(), retrytest.Fail(codes.Unavailable))
 		plain := retrying(t, rig.Serve(t, new(rig.Service), faults.ServerOptions()...), policy.Keyed)
@@ -192,7 +192,7 @@ func TestAGatewayThatHasSaidARerunRepeatsItsWrite(t *testing.T) {
 		assert.ErrorContains(t, g.pay(t.Context(), "").err, "stop (unsafe)")
 		bank.ran(t, 2)
 	})
-	bubble(t, "nor by a Do that passes over the call's error", func(t *testing.T) {
+	bubble(t, "is not asked again by a Do that passes over the call's error", func(t *testing.T) {
 		bank, g := open(t)
 		g.late.Store(true)
 		assert.ErrorContains(t, policy.Do(t.Context(), policy.MessageHandler(), failingOnce(func(ctx context.Context) error {
@@ -201,14 +201,14 @@ func TestAGatewayThatHasSaidARerunRepeatsItsWrite(t *testing.T) {
 		})), "stop (unsafe)")
 		bank.ran(t, 2)
 	})
-	bubble(t, "but is after an error that it gave before any write", func(t *testing.T) {
+	bubble(t, "is asked again after an error that it gave before any write", func(t *testing.T) {
 		bank, g := open(t)
 		g.Script(rig.Charge, retrytest.Fail(codes.Unavailable))
 		assert.NoError(t, g.pay(t.Context(), "").err)
 		bank.ran(t, 2)
 	})
 	for successes, retried := range map[int]bool{99: false, 100: true} {
-		bubble(t, "and is trusted again after a hundred successes that do not say so/"+strconv.Itoa(successes), func(t *testing.T) {
+		bubble(t, "is trusted again after a hundred successes that do not say so/"+strconv.Itoa(successes), func(t *testing.T) {
 			_, g := open(t)
 			g.idle.Store(true)
 			for range successes {

@@ -41,7 +41,7 @@ func TestAStalledServerThatDeduplicates(t *testing.T) {
 	bubble(t, "lets a retry collect a stored reply", func(t *testing.T) {
 		assert.Equal(t, "1", stalled(t).send(asRetry(t.Context()), "done", &request{RequestId: "done"}).id(t))
 	})
-	bubble(t, "also if its key is in the message", func(t *testing.T) {
+	bubble(t, "lets a retry whose key is in the message collect a stored reply", func(t *testing.T) {
 		assert.Equal(t, "1", stalled(t, idempotency.WithRequestID()).send(asRetry(t.Context()), "", &request{RequestId: "done"}).id(t))
 	})
 	bubble(t, "lets a retry wait for a write that is running", func(t *testing.T) {
@@ -72,7 +72,7 @@ func TestSlowDeduplicatedWritesAreNoStall(t *testing.T) {
 			n.ran(t, 20)
 		})
 	}
-	bubble(t, "unless their work ends with their callers", func(t *testing.T) {
+	bubble(t, "writes whose work ends with their callers are a stall", func(t *testing.T) {
 		n := setup{outside: signals(t), options: []idempotency.Option{idempotency.WithDetach(0)}}.serve(t, numbered(work(2*time.Second)))
 		go n.pay(t.Context(), "still in hand")
 		rig.InParallel(5, func(i int) { assert.Error(t, n.pay(within(t, time.Second), fmt.Sprint(i)).err) })

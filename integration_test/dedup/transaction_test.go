@@ -58,7 +58,7 @@ func TestTransactions(t *testing.T) {
 		assert.EqualValues(t, 2, l.trips.Load(), "a claim for each call")
 		assert.NoError(t, n.pay(t.Context(), "").err, "a call with no key")
 	})
-	run("database/sql works too", func(t *testing.T, address string) {
+	run("database/sql works", func(t *testing.T, address string) {
 		db := connect(t, address)
 		handle := stdlib.OpenDBFromPool(db.pool)
 		t.Cleanup(func() { assert.NoError(t, handle.Close()) })
@@ -130,8 +130,8 @@ func TestTransactions(t *testing.T) {
 	run("handlers that fill the pool past their leases finish once", func(t *testing.T, address string) {
 		outlastLeases(t, address, pgx.ReadCommitted, 4)
 	})
-	run("so does a REPEATABLE READ transaction", func(t *testing.T, address string) { outlastLeases(t, address, pgx.RepeatableRead, 4) })
-	run("so does a SERIALIZABLE one", func(t *testing.T, address string) { outlastLeases(t, address, pgx.Serializable, 1) })
+	run("REPEATABLE READ past the lease finishes once", func(t *testing.T, address string) { outlastLeases(t, address, pgx.RepeatableRead, 4) })
+	run("SERIALIZABLE past the lease finishes once", func(t *testing.T, address string) { outlastLeases(t, address, pgx.Serializable, 1) })
 
 	for _, isolation := range []pgx.TxIsoLevel{pgx.ReadCommitted, pgx.RepeatableRead} {
 		run("a stalled holder cannot commit, even past an error, in "+string(isolation), func(t *testing.T, address string) {

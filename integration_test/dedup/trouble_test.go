@@ -104,14 +104,14 @@ func TestSavingFails(t *testing.T) {
 		assert.Equal(t, time.Second, time.Since(start))
 		assert.Equal(t, "1", setup{store: store}.serve(t, h).pay(t.Context(), "k").id(t))
 	})
-	bubble(t, "a release is tried again too", func(t *testing.T) {
+	bubble(t, "a failed release is tried again", func(t *testing.T) {
 		a, b, l := pair(t, numbered(rig.Fail(errDown), succeed))
 		l.cutSaves.Store(true)
 		assert.EqualError(t, a.pay(t.Context(), "k").err, errDown.Error())
 		l.cutSaves.Store(false)
 		assert.Equal(t, "2", b.pay(within(t, time.Second), "k").id(t))
 	})
-	bubble(t, "it is given up after a minute, and the key frees up", func(t *testing.T) {
+	bubble(t, "the save is given up after a minute, and the key frees up", func(t *testing.T) {
 		a, b, l := pair(t, numbered())
 		l.cutSaves.Store(true)
 		start := time.Now()
@@ -155,14 +155,14 @@ func TestLeaseLost(t *testing.T) {
 		assert.Contains(t, log.String(), "lost the lease")
 		assert.Equal(t, "2", b.pay(t.Context(), "k").id(t))
 	})
-	bubble(t, "so does one whose renewal never returns", func(t *testing.T) {
+	bubble(t, "a server whose renewal never returns cancels its handler", func(t *testing.T) {
 		store := hungStore{Store: idempotency.NewMemoryStore(), deaf: make(chan struct{})}
 		defer close(store.deaf)
 		start := time.Now()
 		assert.Equal(t, codes.Unavailable, setup{store: store}.serve(t, numbered(untilCancelled(t))).pay(t.Context(), "k").code())
 		assert.Equal(t, 10*time.Second, time.Since(start))
 	})
-	bubble(t, "so does one that the store disowns", func(t *testing.T) {
+	bubble(t, "a server that the store disowns cancels its handler", func(t *testing.T) {
 		store := &watchedStore{Store: idempotency.NewMemoryStore()}
 		first := setup{store: store}.serve(t, numbered(untilCancelled(t))).payLater(t.Context(), "k")
 		synctest.Wait()
@@ -204,7 +204,7 @@ func TestMemoryStoreFull(t *testing.T) {
 		assert.Contains(t, log.String(), "drops records early")
 		assert.Equal(t, "6", n.pay(t.Context(), "a").id(t))
 	})
-	bubble(t, "or refuses new keys until some expire", func(t *testing.T) {
+	bubble(t, "can be set to refuse new keys until some expire", func(t *testing.T) {
 		n := setup{store: small(t, true), options: []idempotency.Option{idempotency.WithRetention(time.Minute)}}.serve(t, numbered())
 		for _, key := range []string{"a", "b", "c", "d"} {
 			n.pay(t.Context(), key)

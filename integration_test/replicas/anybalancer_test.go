@@ -70,13 +70,13 @@ func TestARetryAfterATimeout(t *testing.T) {
 	bubble(t, "is refunded if it escapes a peer that keeps timing out", func(t *testing.T) {
 		assert.InDelta(t, 1, spent(t, 2, func(f *fixture) { f.replicas[0].Always(rig.Get, hang) }), 0.01, "the first timeout proves nothing")
 	})
-	bubble(t, "is not if that peer answers in between", func(t *testing.T) {
+	bubble(t, "is not refunded if the peer that timed out answers in between", func(t *testing.T) {
 		assert.InDelta(t, 3, spent(t, 2, func(f *fixture) { f.replicas[0].Script(rig.Get, hang, pass, hang, pass, hang) }), 0.01)
 	})
-	bubble(t, "nor if it succeeds on the same peer", func(t *testing.T) {
+	bubble(t, "is not refunded if it succeeds on the same peer", func(t *testing.T) {
 		assert.InDelta(t, 2, spent(t, 1, func(f *fixture) { f.replicas[0].Script(rig.Get, hang, hang) }), 0.01)
 	})
-	bubble(t, "nor if the timeouts are minutes apart", func(t *testing.T) {
+	bubble(t, "is not refunded if the timeouts are minutes apart", func(t *testing.T) {
 		f := setup{replicas: 2, dial: roundRobin}.start(t)
 		f.replicas[0].Always(rig.Get, hang)
 		for range 4 {
@@ -105,7 +105,7 @@ func TestRecordsNameThePeer(t *testing.T) {
 		}
 		assert.Len(t, f.logged("peer="+rig.Address(1)), 2)
 	})
-	bubble(t, "unless the attempt reached none", func(t *testing.T) {
+	bubble(t, "an attempt that reached no peer names none", func(t *testing.T) {
 		f := setup{replicas: 1}.start(t)
 		f.replicas[0].server.Stop()
 		synctest.Wait()

@@ -75,7 +75,7 @@ func TestACallAvoidsTheReplicasThatItHasTried(t *testing.T) {
 	for name, s := range map[string]setup{
 		"one replica": {replicas: 1, dial: withFailover}, "pick_first": {dial: []grpc.DialOption{over("pick_first")}},
 	} {
-		bubble(t, "but is not failed for want of another, with "+name, func(t *testing.T) {
+		bubble(t, "is not failed for want of an untried replica, with "+name, func(t *testing.T) {
 			f := s.start(t)
 			for _, r := range f.replicas {
 				r.Script(rig.Get, unavailable, unavailable)
@@ -113,15 +113,15 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		fault retrytest.Fault
 		want  int
 	}{
-		"five retryable errors":         {setup{}, unavailable, 5},
-		"five that say stop":            {setup{}, retrytest.PushBack(-1), 5},
-		"five timeouts":                 {setup{}, retrytest.Hang(), 5},
-		"five losses to a hedge":        {setup{budget: web(hedged)}, retrytest.Pass().After(time.Second), 5},
-		"five that a classifier picks":  {classifier(true), retrytest.Fail(codes.Internal), 5},
-		"not those that it passes over": {classifier(false), unavailable, 0},
-		"not an application's answers":  {setup{}, retrytest.Fail(codes.NotFound), 0},
-		"not refusals":                  {setup{}, retrytest.Fail(codes.ResourceExhausted), 0},
-		"nor its other errors":          {setup{}, retrytest.Fail(codes.Internal), 0},
+		"five retryable errors":                             {setup{}, unavailable, 5},
+		"five errors that say stop":                         {setup{}, retrytest.PushBack(-1), 5},
+		"five timeouts":                                     {setup{}, retrytest.Hang(), 5},
+		"five losses to a hedge":                            {setup{budget: web(hedged)}, retrytest.Pass().After(time.Second), 5},
+		"five errors that a classifier picks":               {classifier(true), retrytest.Fail(codes.Internal), 5},
+		"errors that a classifier passes over do not count": {classifier(false), unavailable, 0},
+		"an application's answers do not count":             {setup{}, retrytest.Fail(codes.NotFound), 0},
+		"refusals do not count":                             {setup{}, retrytest.Fail(codes.ResourceExhausted), 0},
+		"an application's Internal errors do not count":     {setup{}, retrytest.Fail(codes.Internal), 0},
 	} {
 		bubble(t, name, func(t *testing.T) { assert.Equal(t, c.want, run(t, c.setup, c.fault)) })
 	}
@@ -140,13 +140,13 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		assert.Zero(t, f.reads(t, 3*time.Second))
 		assert.Contains(t, f.changes, "-replica-0")
 	})
-	bubble(t, "not one failure in twenty", func(t *testing.T) {
+	bubble(t, "one failure in twenty is too few", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.replicas[0].Script(rig.Get, slices.Repeat(append(slices.Repeat([]retrytest.Fault{retrytest.Pass()}, 19), unavailable), 10)...)
 		assert.Zero(t, f.reads(t, 6*time.Second))
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "not calls that their callers cancel", func(t *testing.T) {
+	bubble(t, "calls that their callers cancel do not count", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.replicas[0].Always(rig.Get, retrytest.Hang())
 		traffic(time.Second, func() error {
@@ -156,7 +156,7 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		})
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "not hedges that lose to the attempt before them", func(t *testing.T) {
+	bubble(t, "hedges that lose to the attempt before them do not count", func(t *testing.T) {
 		f := setup{replicas: 2, budget: web(hedged, func(b *policy.Budget) { b.MaxAttempts = 2 }), dial: withFailover}.start(t)
 		f.all(rig.Get, retrytest.Pass().After(30*ms))
 		for range 20 {
@@ -165,7 +165,7 @@ func TestWhatSetsAReplicaAside(t *testing.T) {
 		assert.Equal(t, []int{20, 20}, f.arrivals(rig.Get))
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "not an outage of them all", func(t *testing.T) {
+	bubble(t, "an outage of every replica sets none aside", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.all(rig.Get, retrytest.Pass().After(50*ms))
 		time.AfterFunc(time.Second, func() { f.all(rig.Get, unavailable.After(50*ms)) })
@@ -193,7 +193,7 @@ func TestAtMostTwoThirdsAreSetAside(t *testing.T) {
 		f.reads(t, time.Second)
 		assert.Equal(t, 5, aside(f))
 	})
-	bubble(t, "and one that is set aside serves when no other can", func(t *testing.T) {
+	bubble(t, "a replica that is set aside serves when no other can", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.replicas[0].Always(rig.Get, unavailable)
 		f.reads(t, 10*time.Second)
@@ -348,14 +348,14 @@ func TestARecoveredReplicaHasItsShareWithinSixSeconds(t *testing.T) {
 			}
 		}
 	}
-	bubble(t, "though the attempts that it left hanging time out later", func(t *testing.T) {
+	bubble(t, "it recovers though the attempts that it left hanging time out later", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		f.replicas[0].Always(rig.Get, retrytest.Hang())
 		time.AfterFunc(1600*ms, func() { f.replicas[0].Always(rig.Get, retrytest.Pass().After(200*ms)) })
 		assert.Zero(t, f.reads(t, 5*time.Second))
 		assert.Equal(t, []string{"-replica-0", "+replica-0"}, f.changes)
 	})
-	bubble(t, "and a stream that is still open says so", func(t *testing.T) {
+	bubble(t, "a stream that is still open shows the recovery", func(t *testing.T) {
 		f := setup{dial: withFailover}.start(t)
 		sicken(t, f, 0)
 		time.Sleep(time.Second)

@@ -94,7 +94,7 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 				assert.Empty(t, f.logged("several peers"))
 			})
 		}
-		bubble(t, "and so does an SDK's retry after "+name, func(t *testing.T) {
+		bubble(t, "returns to its replica in an SDK's retry after "+name, func(t *testing.T) {
 			f, l := setup{dial: withFailover, options: []interceptor.Option{interceptor.WithOuterRetries()}}.bank(t, idempotency.NewMemoryStore)
 			for _, r := range f.replicas {
 				r.Script(rig.Charge, fault, fault, fault, fault)
@@ -107,7 +107,7 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 			assert.Equal(t, 1, l.of("a"))
 			assert.Equal(t, 1, rig.Distinct(peersOf(f.takeRecords())))
 		})
-		bubble(t, "but with one store it moves on after "+name, func(t *testing.T) {
+		bubble(t, "moves on if the replicas share one store, after "+name, func(t *testing.T) {
 			f, l := local.bank(t, oneStore())
 			require.NoError(t, pay(t.Context(), f, "earlier"))
 			f.replicas[0].Always(rig.Charge, fault)
@@ -158,9 +158,9 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 		store func() idempotency.Store
 		want  policy.Reason
 	}{
-		"keeps a Do from running again":              {local, idempotency.NewMemoryStore, policy.ReasonUnsafe},
-		"even with one replica, since more may come": {setup{replicas: 1, dial: withFailover}, idempotency.NewMemoryStore, policy.ReasonUnsafe},
-		"but not with one store":                     {local, oneStore(), policy.ReasonAttemptsUsed},
+		"keeps a Do from running again":                                            {local, idempotency.NewMemoryStore, policy.ReasonUnsafe},
+		"keeps a Do from running again even with one replica, since more may come": {setup{replicas: 1, dial: withFailover}, idempotency.NewMemoryStore, policy.ReasonUnsafe},
+		"lets a Do run again if the replicas share one store":                      {local, oneStore(), policy.ReasonAttemptsUsed},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			f, l := c.bank(t, c.store)
@@ -205,9 +205,9 @@ func TestWithoutFailoverTheLogWarnsOfMemoryStores(t *testing.T) {
 		store    func() idempotency.Store
 		warnings int
 	}{
-		"once":                            {setup{dial: roundRobin}, idempotency.NewMemoryStore, 1},
-		"not for one peer":                {setup{}, idempotency.NewMemoryStore, 0},
-		"nor for a store that they share": {setup{dial: roundRobin}, oneStore(), 0},
+		"once":                      {setup{dial: roundRobin}, idempotency.NewMemoryStore, 1},
+		"one peer draws no warning": {setup{}, idempotency.NewMemoryStore, 0},
+		"a store that the replicas share draws no warning": {setup{dial: roundRobin}, oneStore(), 0},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			f, _ := c.bank(t, c.store)

@@ -58,7 +58,7 @@ func TestTheAttemptsAtASilentReplicaMove(t *testing.T) {
 		assert.Less(t, time.Since(began), 1500*ms)
 		assert.Equal(t, []string{"-replica-0"}, f.changes)
 	})
-	bubble(t, "and are recorded as timeouts at that replica", func(t *testing.T) {
+	bubble(t, "they are recorded as timeouts at that replica", func(t *testing.T) {
 		f := setup{budget: within5s}.startHung(t)
 		assert.Zero(t, f.reads(t, time.Second))
 		moved := 0

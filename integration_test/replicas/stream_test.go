@@ -64,13 +64,13 @@ func TestAReplicaThatBreaksStreamsAfterItHasResponded(t *testing.T) {
 		require.NotZero(t, traffic(3*time.Second, call))
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "nor if the streams had lasted, as at the end of a connection's age", func(t *testing.T) {
+	bubble(t, "is not set aside if the streams had lasted, as at the end of a connection's age", func(t *testing.T) {
 		f, call := start(t)
 		f.replicas[0].breakStreams(6*time.Second, always)
 		require.NotZero(t, traffic(10*time.Second, call))
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "nor if its callers read until their deadline", func(t *testing.T) {
+	bubble(t, "is not set aside if its callers read until their deadline", func(t *testing.T) {
 		f, _ := start(t)
 		f.replicas[0].breakStreams(time.Hour, always)
 		require.NotZero(t, traffic(3*time.Second, func() error {
@@ -80,7 +80,7 @@ func TestAReplicaThatBreaksStreamsAfterItHasResponded(t *testing.T) {
 		}))
 		assert.Empty(t, f.changes)
 	})
-	bubble(t, "nor if every replica does so", func(t *testing.T) {
+	bubble(t, "is not set aside if every replica does so", func(t *testing.T) {
 		f, call := start(t)
 		for _, r := range f.replicas {
 			r.breakStreams(ms, always)

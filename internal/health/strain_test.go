@@ -59,23 +59,23 @@ func TestWhatShowsStrain(t *testing.T) {
 			tr.attempts(9, Failed, ms)
 			tr.attempts(2, Succeeded, 210*ms)
 		}, true},
-		"not three slow answers":                  {func(tr *trace) { tr.attempts(3, Succeeded, 490*ms) }, false},
-		"not answers that leave most of the time": {func(tr *trace) { tr.attempts(50, Succeeded, 190*ms) }, false},
-		"not slow errors":                         {func(tr *trace) { tr.attempts(50, Failed, 490*ms) }, false},
-		"not slow answers with a quick one between them": {func(tr *trace) {
+		"three slow answers are too few":                {func(tr *trace) { tr.attempts(3, Succeeded, 490*ms) }, false},
+		"answers that leave most of the time show none": {func(tr *trace) { tr.attempts(50, Succeeded, 190*ms) }, false},
+		"slow errors show none":                         {func(tr *trace) { tr.attempts(50, Failed, 490*ms) }, false},
+		"slow answers with a quick one between them show none": {func(tr *trace) {
 			tr.attempts(3, Succeeded, 490*ms)
 			tr.attempts(1, Succeeded, 50*ms)
 			tr.attempts(3, Succeeded, 490*ms)
 		}, false},
-		"not the timeouts of attempts that quick ones have overtaken": {func(tr *trace) {
+		"timeouts of attempts that quick ones have overtaken show none": {func(tr *trace) {
 			began := tr.now.Add(-allowed)
 			for range 15 {
 				tr.Note(TimedOut, began, allowed, allowed)
 			}
 		}, false},
-		"three slow answers for each quick one":  {func(tr *trace) { tr.alternate(3) }, true},
-		"not one slow answer for each quick one": {func(tr *trace) { tr.alternate(1) }, false},
-		"not a method that has long been slow":   {func(tr *trace) { tr.attempts(1000, Succeeded, 400*ms) }, false},
+		"three slow answers for each quick one":         {func(tr *trace) { tr.alternate(3) }, true},
+		"one slow answer for each quick one shows none": {func(tr *trace) { tr.alternate(1) }, false},
+		"a method that has long been slow shows none":   {func(tr *trace) { tr.attempts(1000, Succeeded, 400*ms) }, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			tr := usually50ms()
