@@ -62,7 +62,10 @@ func transcriptOfRandomCalls(t *testing.T, seed uint64, opts ...interceptor.Opti
 	to := server.Client(t, client.DialOptions()...)
 	// A watch either breaks after every second message, or goes quiet after its first.
 	if service.OnWatch = feed(2, 0); r.IntN(3) == 0 {
-		service.OnWatch = onWatch(func(s watchServer) error { return cmp.Or(s.Send(new(testsvc.WatchResponse)), hang(s.Context())) })
+		service.OnWatch = onWatch(func(s watchServer) error {
+			defer time.Sleep(ms) // An answer at the very deadline would race with the client's own timeout.
+			return cmp.Or(s.Send(new(testsvc.WatchResponse)), hang(s.Context()))
+		})
 	}
 
 	calls := []struct {

@@ -251,15 +251,14 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	default:
 		h.kind = notRetryable
 	}
-	earlier := h.err
 	if h.err = f.Err; !outOfTime {
 		h.lastAnswer = f.Err
 	} else if !silent {
 		c.countTimeout(a, f, now)
 	}
 	h.reading, h.stalled = c.read(a, f, at), f.report.Stalled
-	if f.report.Reading = h.reading; h.afterRefusal && h.reading == health.Refused {
-		c.retrier.refusals.RefusedAgain(earlier, now)
+	if f.report.Reading = h.reading; h.refusal != nil && h.reading == health.Refused {
+		c.retrier.refusals.RefusedAgain(h.refusal, now)
 	}
 	c.noteFailure(a, f, now)
 	h.maybeSent, h.collects = h.maybeSent || !f.NeverSent, f.Collectable && !f.NeverSent && h.kind == timedOut
@@ -285,7 +284,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.nextPrice = priceAfter(f, h.reading)
 	}
 	if h.nextPrice != tokenCarriedOver {
-		h.afterRefusal = h.reading == health.Refused
+		h.refusal = h.lastRefusal()
 		c.closeClaim()
 	}
 
@@ -351,8 +350,8 @@ func (c *Call) Responded(sent Step) {
 func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
 		c.credited = a.id
-		if c.history.reading == health.Refused {
-			c.retrier.refusals.Rescued(c.history.err, now)
+		if c.history.refusal != nil {
+			c.retrier.refusals.Rescued(c.history.refusal, now)
 		}
 		c.retrier.noteSuccess(success{a.peer, c.start.Add(a.start), c.timeForAnswer(a), c.refundFor(a)}, now)
 		c.closeClaim()

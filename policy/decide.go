@@ -238,7 +238,7 @@ func (c *Call) beginAsRetry(now time.Time) Step {
 	h.reading = health.Read(health.Facts{Retryable: true, NeverSent: f.NeverSent, RefusalCode: fault.IsRefusal(unwrapOwn(f.Err))})
 	h.forbidden = c.forbids(&f)
 	if !f.NeverSent {
-		h.nextPrice, h.afterRefusal = priceAfter(&f, h.reading), h.reading == health.Refused
+		h.nextPrice, h.refusal = priceAfter(&f, h.reading), h.lastRefusal()
 	}
 	c.schedule.hintEnd, f.Pushback.Hinted = f.Pushback.Hint, true
 
@@ -260,7 +260,7 @@ func priceAfter(f *Failure, reading health.Reading) price {
 }
 
 // payer returns the bucket that the next retry pays from.
-func (c *Call) payer() *allowance.Bucket { return c.retrier.allowance.After(c.history.afterRefusal) }
+func (c *Call) payer() *allowance.Bucket { return c.retrier.allowance.After(c.history.refusal != nil) }
 
 // lastRetryShare returns the part of the allowance that the call's last retry may use. Earlier retries
 // leave the lower half alone, since the call has another chance if they are skipped.

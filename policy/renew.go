@@ -46,15 +46,15 @@ func (c *Call) relieve(a attempt, f *Failure, wasProbe bool, now time.Time) {
 	case unreached, probedInVain:
 		c.tally.made--
 		c.tally.uncounted++
-		h.strain++
+		h.reliefs++
 		f.DownFor = 0
 		return
 	case steady:
-		c.tally.made, h.nextPrice, h.strain = 0, free, 1
+		c.tally.made, h.nextPrice, h.reliefs = 0, free, 1
 		c.closeClaim()
 	case brief:
 		c.tally.made = 1
-		h.strain++
+		h.reliefs++
 	}
 	c.tally.skipped, c.tally.timedOut, c.holds.paused, c.holds.keep = 0, 0, 0, 0
 	c.schedule.totalEnd, h.longLived, c.mark = clock.Add(at, c.limits.total), true, c.retrier.gate.Mark()
@@ -107,12 +107,12 @@ func (c *Call) waitsOutStall(f *Failure) bool {
 // budget's own back-off applies if that is longer.
 func (c *Call) delayAfterRelief(at time.Duration) time.Duration {
 	h := &c.history
-	delay := c.jittered(clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}, h.strain)
+	delay := c.jittered(clock.Backoff{Base: c.budget.spacing(), Max: mostSpacing}, h.reliefs)
 	switch h.relief {
 	case probedInVain:
 		return 0 // The gate spaces the probes.
 	case brief:
-		return max(delay, c.backoff(h.strain, at))
+		return max(delay, c.backoff(h.reliefs, at))
 	default:
 		return delay
 	}

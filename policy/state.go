@@ -127,10 +127,10 @@ type history struct {
 	// forbidden is why no further attempt may be sent, if anyone has said so. It is kept because other
 	// attempts of a hedged call may fail later without saying it again.
 	forbidden Reason
-	// nextPrice is what a retry would cost. afterRefusal says that it would pay from the separate bucket for retries
-	// after ResourceExhausted or HTTP 429.
-	nextPrice    price
-	afterRefusal bool
+	// nextPrice is what a retry would cost. refusal is the ResourceExhausted or HTTP 429 that it would follow, or
+	// nil. Such a retry pays from a bucket of its own. An attempt that could not connect in between changes neither.
+	nextPrice price
+	refusal   error
 	// othersWell says that one of the Retrier's three attempts before the last failure had succeeded, whichever call
 	// made it. That suggests that some replica is healthy.
 	othersWell bool
@@ -145,10 +145,18 @@ type history struct {
 	// write may well be running, and slow writes alone would otherwise look like an outage that never ends.
 	collects bool
 
-	// relief is what the last failure gave back to the call: see renew.go. strain counts the reliefs in a row, and a
-	// steady one sets it back to 1. The higher it is, the longer the next wait. It is unrelated to health.Strain.
-	relief relief
-	strain int
+	// relief is what the last failure gave back to the call: see renew.go. reliefs counts the reliefs in a row, and a
+	// steady one sets it back to 1. The higher it is, the longer the next wait.
+	relief  relief
+	reliefs int
 	// longLived is set for a Keep, and for a stream once it has resumed.
 	longLived bool
+}
+
+// lastRefusal returns the last failure's error if that was a refusal, and otherwise nil.
+func (h *history) lastRefusal() error {
+	if h.reading == health.Refused {
+		return h.err
+	}
+	return nil
 }
