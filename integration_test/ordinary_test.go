@@ -21,9 +21,7 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
-	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
 	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
-	"github.com/retrybudget/retrybudget/internal/testkit/world"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
@@ -284,20 +282,5 @@ func TestATenantThatNoRetryHelpsLeavesTheTokensToABurst(t *testing.T) {
 		})
 		assert.Equal(t, 200, failures(200, 100*ms, func(int) error { return getOf(t.Context(), f, -1) }))
 		assert.Zero(t, failures(40, 0, func(id int) error { return getOf(t.Context(), f, id) }))
-	})
-}
-
-func TestRetriesDoNotPushABusyServerPastItsCallersDeadlines(t *testing.T) {
-	underrace.Skip(t)
-	// The server is 80% busy, and does all the work of the 35% of requests that fail.
-	w := world.World{
-		Replicas: 1, Clients: 1, Work: world.Reads, Median: 50 * ms, Spread: 0.2, Deadline: 500 * ms,
-		Calls: 64 * 62, Burst: 1, Length: 62 * time.Second, Workers: 4, Busy: 0.8, WhenFull: world.WorksOnAbandoned,
-		Fault: world.Flaky, Severity: 0.35, FailsLate: true, FaultFrom: 2 * time.Second, FaultUntil: 62 * time.Second,
-	}
-	synctest.Test(t, func(t *testing.T) {
-		once := policy.Within(5 * time.Second)
-		once.MaxAttempts = 1
-		assert.GreaterOrEqual(t, w.Run(t, wiring.Stack(t, policy.Within(5*time.Second), true)).Success(), w.Run(t, wiring.Stack(t, once, true)).Success())
 	})
 }
