@@ -353,7 +353,9 @@ func (c *Call) Established(sent Step, now time.Time) {
 		if c.history.refusal != nil {
 			c.retrier.refusals.Rescued(c.history.refusal, now)
 		}
-		c.retrier.noteSuccess(success{a.peer, c.start.Add(a.start), c.timeForAnswer(a), c.refundFor(a)}, now)
+		c.retrier.noteSuccess(a.peer, c.start.Add(a.start), c.timeForAnswer(a), now)
+		// The refund is judged only now, since a peer that has just answered is no longer taken for dead.
+		c.retrier.allowance.Succeeded(c.refundFor(a))
 		c.closeClaim()
 		c.tellGateOfAnswer(now)
 	}

@@ -43,22 +43,11 @@ func (r *recent) failed() bool {
 	}
 }
 
-// A success is an attempt that succeeded, or a stream that has shown its server to be there.
-type success struct {
-	peer  net.Addr
-	began time.Time
-	// allowed is the attempt's timeForAnswer.
-	allowed time.Duration
-	// refund is the bucket that gets the attempt's token back, or nil.
-	refund *allowance.Bucket
-}
-
-// noteSuccess reports a success to everything that tracks the dependency's health, and to the allowance. The caller
-// tells the circuit breaker separately, with tellGateOfAnswer.
-func (r *Retrier) noteSuccess(s success, now time.Time) {
-	r.noteAnswer(s.peer, s.began)
-	r.strain.Note(health.Succeeded, s.began, s.allowed, now.Sub(s.began))
-	r.allowance.Succeeded(s.refund)
+// noteSuccess reports an attempt that succeeded, or a stream that has shown its server to be there. allowed is the
+// attempt's timeForAnswer. The caller then tells the allowance and the circuit breaker, which need more to be known.
+func (r *Retrier) noteSuccess(peer net.Addr, began time.Time, allowed time.Duration, now time.Time) {
+	r.noteAnswer(peer, began)
+	r.strain.Note(health.Succeeded, began, allowed, now.Sub(began))
 }
 
 // noteAnswer records that an attempt found a server that works.

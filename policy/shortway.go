@@ -35,7 +35,8 @@ func (shortWay) Begin(ctx context.Context, r *Retrier, run *layer.Run, req Reque
 // Succeeded stands in for Call.Established, and for the Report of a success.
 func (shortWay) Succeeded(ctx context.Context, r *Retrier, b *Budget, a first.Attempt, peer net.Addr, now time.Time) {
 	if !a.Established {
-		r.noteSuccess(success{peer: peer, began: a.Start, allowed: b.timeForAnswer(a.Allowed)}, now)
+		r.noteSuccess(peer, a.Start, b.timeForAnswer(a.Allowed), now)
+		r.allowance.Succeeded(nil)
 		r.tellGateOfAnswer(ctx, a.Run.AtGate(&r.gate).Ticket(), now)
 	}
 	r.summarizeLog(ctx, b, now)
