@@ -82,6 +82,16 @@ func TestACallerThatTimesOutHasHeardOfAnUnrepeatableWrite(t *testing.T) {
 		require.Error(t, charge(t.Context(), front))
 		assert.Len(t, bank.Arrivals(rig.Charge), 1)
 	})
+	bubble(t, "behind a second gateway that has seen a method which is called a read make one", func(t *testing.T) {
+		middle, bank := writingGateway(t, policy.Unsafe, retrytest.Pass())
+		middle.service.OnGet = onGet(func(ctx context.Context) error { return charge(ctx, bank) })
+		front := setup{server: signals(t)}.start(t, web())
+		front.service.OnGet = onGet(func(ctx context.Context) error { return get(ctx, middle) })
+		require.NoError(t, get(t.Context(), front))
+		bank.Always(rig.Charge, retrytest.RunThenHang())
+		require.Error(t, get(t.Context(), front))
+		assert.Len(t, front.Arrivals(rig.Get), 2)
+	})
 	bubble(t, "in a stream that a Do opened", func(t *testing.T) {
 		front, bank := writingGateway(t, policy.Unsafe, retrytest.RunThenHang())
 		front.service.OnWatch = onWatch(func(s watchServer) error { return charge(s.Context(), bank) })

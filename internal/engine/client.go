@@ -3,6 +3,7 @@ package engine
 import (
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/retrybudget/retrybudget/internal/run/loops"
 	"github.com/retrybudget/retrybudget/internal/wire/memo"
@@ -18,6 +19,9 @@ type Client struct {
 	methods  memo.Map[*keySupport]
 	found    layersFound
 	unserved loops.Table
+	// sawRerunRepeat is set once an answer has said that a rerun would repeat a write, where the method's Safety did
+	// not lead us to ask. Until then, calls that are not Keyed need not look in methods.
+	sawRerunRepeat atomic.Bool
 	// These say that an attempt has reached a server through our balancer, and through another.
 	sawFailover, sawOtherBalancer atomic.Bool
 }
@@ -34,7 +38,7 @@ func (cl *Client) neverInterrupts() bool {
 	return cl.sawOtherBalancer.Load() && !cl.sawFailover.Load() && !cl.found[LayerInner].Load() && !cl.found[LayerMiddleware].Load()
 }
 
-// keySupport is what the answers to a Keyed method have shown about its server's use of keys.
+// keySupport is what the answers to a method have shown about its server's use of keys.
 // No flag is ever cleared, since replicas may differ.
 type keySupport struct {
 	// acknowledged is set once an answer acknowledged a key.
@@ -45,6 +49,8 @@ type keySupport struct {
 	succeeded atomic.Bool
 	// distrustLeft is above zero while a recent success has said that a rerun would repeat a write.
 	distrustLeft atomic.Int32
+	// stoppedLate is when a failure last said the same, too late for the caller of the handler around it to hear.
+	stoppedLate atomic.Pointer[time.Time]
 	// local is set once an answer said that its server's store is local to the process. firstPeer is the
 	// first such server.
 	local     atomic.Bool

@@ -2,13 +2,10 @@ package engine
 
 import (
 	"context"
-	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
-
-	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/run/first"
@@ -16,7 +13,6 @@ import (
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/internal/run/loops"
 	"github.com/retrybudget/retrybudget/internal/wire"
-	"github.com/retrybudget/retrybudget/internal/wire/fault"
 	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -130,6 +126,9 @@ func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, r
 		}
 	}
 	c.reportHandler(req.Unserved)
+	if err := c.obeyLateStop(now); err != nil {
+		return err
+	}
 	if c.budget.Safety == policy.Confirmed {
 		c.durableAck = target.DurableAck()
 	}
@@ -270,62 +269,4 @@ func (p Plan) AppendHeaders(pairs []string) []string {
 		pairs = append(pairs, wire.Upstream, "1")
 	}
 	return pairs
-}
-
-// learnFromAnswer reads what a server says about keys and reruns.
-func (c *Driver) learnFromAnswer(route *replica.Route, r *Result) {
-	ack, rerun, succeeded := r.Trailer[wire.Ack], r.Trailer[wire.Rerun], r.Err == nil
-	rerunRepeats := slices.Contains(rerun, wire.RerunNever) || len(r.Header[wire.EarlyStop]) > 0
-	c.maybeSent = true
-	c.unrepeatable = c.unrepeatable || rerunRepeats
-	switch {
-	case c.budget.Safety == policy.Keyed:
-		s := c.client.keySupport(c.method)
-		raise(&s.local, len(r.Trailer[wire.Local]) > 0)
-		raise(&s.acknowledged, len(ack) > 0)
-		raise(&s.passesKeysOn, len(rerun) > 0)
-		// With no peer, an inner interceptor has dropped our options or answered by itself. The lack of
-		// trailers then says nothing about the server.
-		if succeeded && r.Peer != nil {
-			store(&s.succeeded, true)
-			s.noteRerun(rerunRepeats)
-		}
-		if !c.stream {
-			c.noteExposure(s, route.Replica(), r)
-		}
-	case c.budget.Safety == policy.Confirmed && succeeded && !c.stream:
-		store(c.durableAck, len(ack) == 1 && ack[0] == wire.AckDurable)
-	}
-}
-
-// acknowledged reports whether the server is known to keep the call's reply for a retry.
-func (c *Driver) acknowledged() bool {
-	return c.deduplicated() || c.keyedUnary() && c.client.keySupport(c.method).acknowledged.Load()
-}
-
-// collectable is acknowledged for a server that may do so, since it has not yet shown otherwise.
-func (c *Driver) collectable() bool {
-	return c.acknowledged() || c.keyedUnary() && !c.client.keySupport(c.method).succeeded.Load()
-}
-
-func (c *Driver) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
-
-// mayHaveMissedStop reports whether a failed attempt got no answer, where that answer may well have said that sending
-// the request again repeats a write. It may have if the method's answers have lately said so. And a handler that sends
-// its headers by itself leaves its server no way to send an early stop.
-func (c *Driver) mayHaveMissedStop(r *Result) bool {
-	if r.NeverSent || len(r.Trailer) > 0 || c.budget.Safety != policy.Keyed {
-		return false
-	}
-	couldNotWarn := len(r.Header) > 0 && len(r.Header[wire.EarlyStop]) == 0 && fault.Status(r.Err).Code() == codes.DeadlineExceeded
-	return c.client.keySupport(c.method).distrustLeft.Load() > 0 || couldNotWarn && c.serverMayWriteUnrepeatably()
-}
-
-// serverMayWriteUnrepeatably is true of a Keyed unary method until its answers have shown otherwise.
-func (c *Driver) serverMayWriteUnrepeatably() bool {
-	if !c.keyedUnary() {
-		return false
-	}
-	s := c.client.keySupport(c.method)
-	return s.distrustLeft.Load() > 0 || !s.acknowledged.Load() && !s.succeeded.Load()
 }

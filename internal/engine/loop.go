@@ -88,7 +88,7 @@ func (c *Driver) Report(sent policy.Step, route *replica.Route, r Result, now ti
 
 func (c *Driver) judge(sent policy.Step, route *replica.Route, r *Result, now time.Time) (policy.Step, health.Reading) {
 	if sent.Peer = r.Peer; !r.NeverSent {
-		c.learnFromAnswer(route, r)
+		c.learnFromAnswer(route, r, now)
 	}
 	if r.Err == nil {
 		return c.succeed(&sent, now), health.Succeeded

@@ -68,7 +68,7 @@ func (c *Driver) mayBeMoved() bool {
 	case b.Safety == policy.Keyed:
 		return c.acknowledged() && !c.client.keySupport(c.method).mayBeLocal() && !c.serverMayWriteUnrepeatably()
 	default:
-		return b.Safety == policy.Idempotent || c.deduplicated()
+		return b.Safety == policy.Idempotent && !c.serverMayWriteUnrepeatably() || c.deduplicated()
 	}
 }
 
