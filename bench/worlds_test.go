@@ -42,14 +42,14 @@ type league struct {
 func leagues() []league {
 	within, pausing := policy.Within(world.LongestDeadline), web
 	pausing.MaxPause = 300 * time.Millisecond
-	webBudgets := []library{oursOverGRPC("WebRequest", web, withFailover), oursOverGRPC("WebRequest, MaxPause", pausing, withFailover)}
+	webBudgets := []library{oursOverGRPC("WebRequest", web), oursOverGRPC("WebRequest, MaxPause", pausing)}
 	// A preset is for users who know their latencies. This median is a thirtieth of the shortest attempt timeout.
 	quick := func(w world.World) bool { return w.Median <= 50*time.Millisecond }
 	return []league{
-		{name: "grpc", bounded: true, libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("Within", within, withFailover)}},
+		{name: "grpc", bounded: true, libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("Within", within)}},
 		{name: "presets", bounded: true, includes: quick, libraries: []library{
-			noRetries, oursOverGRPC("MessageHandler", policy.MessageHandler(), withFailover),
-			oursOverGRPC("ScheduledJob", policy.ScheduledJob(), withFailover), oursOverGRPC("CommandLine", policy.CommandLine(), withFailover),
+			noRetries, oursOverGRPC("MessageHandler", policy.MessageHandler()),
+			oursOverGRPC("ScheduledJob", policy.ScheduledJob()), oursOverGRPC("CommandLine", policy.CommandLine()),
 		}},
 		{name: "web", includes: quick, libraries: append([]library{noRetries, onlyTimeout(web.AttemptTimeout)}, webBudgets...)},
 		{name: "do", bounded: true, includes: func(w world.World) bool { return w.Work == world.Reads }, libraries: []library{noRetries, oursByDo("Within, by Do", within)}},

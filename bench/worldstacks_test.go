@@ -82,13 +82,13 @@ func onReads(retrying grpc.UnaryClientInterceptor) grpc.DialOption {
 	})
 }
 
-// oursOverGRPC has NewServer on every server, and takes each write for Confirmed, as the README does.
-func oursOverGRPC(name string, b policy.Budget, balancing string) library {
+// oursOverGRPC has failover and NewServer, and takes each write for Confirmed, as the README does.
+func oursOverGRPC(name string, b policy.Budget) library {
 	b.DefaultSafety = policy.Confirmed
 	return library{name, true, func(t *testing.T, w world.World, o policy.Observer) world.Result {
 		stack := own(name, b).Stack
 		stack.Dial = func() []grpc.DialOption {
-			return must(interceptor.New(b, interceptor.WithLogger(quiet), interceptor.WithObserver(o))).DialOptions(serviceConfig(balancing))
+			return must(interceptor.New(b, interceptor.WithLogger(quiet), interceptor.WithObserver(o))).DialOptions(serviceConfig(withFailover))
 		}
 		return w.Run(t, stack)
 	}}

@@ -235,10 +235,10 @@ func (c *Call) superseded(a attempt, err error, now time.Time) Step {
 // remember classifies the failure of attempt a, and notes all that later decisions need from it.
 func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	h, at, pushback := &c.history, now.Sub(c.start), f.allPushback()
-	silent := fault.IsSilence(f.Err)
+	wentIdle := fault.IsSilence(f.Err)
 	// Apart from an IdleTimeout, we tell a timeout by the clock and not by the error. At a deadline grpc-go may give
 	// any code, and may return before the context is done.
-	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || silent
+	outOfTime := at >= min(clock.Add(a.end, f.Idle), c.schedule.callerEnd) || wentIdle
 	// A "moved" attempt is one that failover cancelled in order to retry it on another replica. It is always retryable,
 	// whatever the classifier says, or failover would have ended a call that might yet have succeeded.
 	switch retryable := f.report.Moved || c.retrier.retryable(c.budget, f, outOfTime); {
@@ -253,7 +253,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 	}
 	if h.err = f.Err; !outOfTime {
 		h.lastAnswer = f.Err
-	} else if !silent {
+	} else if !wentIdle {
 		c.countTimeout(a, f, now)
 	}
 	h.reading, h.stalled = c.read(a, f, at), f.report.Stalled
@@ -271,7 +271,7 @@ func (c *Call) remember(a attempt, f *Failure, now time.Time) {
 		h.nextPrice = free // It takes the place of an attempt that no server is working on.
 	// An attempt that was never sent added no load. A stream that was silent for a second or more can fail that way at
 	// most once a second, so its retries need no token to limit them.
-	case f.NeverSent, silent && at-a.start >= clock.Steady:
+	case f.NeverSent, wentIdle && at-a.start >= clock.Steady:
 		h.nextPrice = free
 	// A retry that only waits for the reply of a write which is still running adds no work, so it is free while the
 	// bucket is over half full. If calls keep giving up on such writes, the server is probably stalled. giveUp then has

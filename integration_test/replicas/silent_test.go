@@ -106,7 +106,7 @@ func TestAnAttemptThatNothingCanReplaceStaysAtASilentReplica(t *testing.T) {
 		"an Unsafe write":                         {withSafety(policy.Unsafe), nil, write},
 		"a Confirmed write with no deduplicator":  {within5s, nil, write},
 		"a Keyed write whose server ignores keys": {withSafety(policy.Keyed), nil, write},
-		"a Keyed write to a memory store":         {withSafety(policy.Keyed), func() idempotency.Store { return idempotency.NewMemoryStore() }, write},
+		"a Keyed write to a memory store":         {withSafety(policy.Keyed), idempotency.NewMemoryStore, write},
 		"a read with one attempt":                 {within5s, nil, func(ctx context.Context, f *fixture) error { return get(ctx, f, interceptor.NoRetry()) }},
 		"a read whose retries are off":            {off, nil, func(ctx context.Context, f *fixture) error { return get(ctx, f) }},
 	} {

@@ -88,12 +88,12 @@ func TestWhatShowsStrain(t *testing.T) {
 func TestStrainLastsLongerEachTimeThatItComesBackSoon(t *testing.T) {
 	tr := usually50ms()
 	overload := func() time.Duration {
-		tr.attempts(1, Succeeded, 50*ms)
+		tr.attempts(4, Succeeded, 50*ms)
 		tr.attempts(4, TimedOut, allowed)
 		return tr.lastsFor()
 	}
-	for _, want := range []time.Duration{500, 1000, 2000, 4000, 8000, 16000, 32000, 60000, 60000} {
-		assert.Equal(t, want*ms, overload())
+	for _, want := range []int64{500, 1000, 2000, 4000, 8000, 16000, 32000, 60000, 60000} {
+		assert.Equal(t, want, overload().Milliseconds())
 	}
 	tr.now = tr.now.Add(5 * time.Minute)
 	assert.Equal(t, allowed, overload())

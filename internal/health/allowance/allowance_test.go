@@ -90,7 +90,7 @@ func TestARetryWaitsForATokenOnlyWhileOneMayComeBack(t *testing.T) {
 			require.Equal(t, Granted, holder.Ask(start, true, nil))
 			require.Equal(t, Wait, waiter.Ask(start, true, wake))
 
-			want := Refused
+			want := Denied
 			if succeeds {
 				b.Succeeded(true)
 				want = Granted

@@ -22,8 +22,8 @@ type claimState uint8
 
 const (
 	wanting claimState = iota
-	// setAside means that a token has been taken for a Claim that has not yet asked again.
-	setAside
+	// reserved means that a token has been taken for a Claim that has not yet asked again.
+	reserved
 	spent
 	closed
 )
@@ -36,8 +36,8 @@ const (
 	Granted Ruling = iota
 	// Wait means that a token may come back.
 	Wait
-	// Refused counts towards InOutage.
-	Refused
+	// Denied counts towards InOutage.
+	Denied
 )
 
 // Claim returns a Claim, which the caller must Close.
@@ -61,7 +61,7 @@ func (c *Claim) Ask(now time.Time, mayWait bool, wake func()) Ruling {
 	case !mayWait || b.lent == 0:
 		c.dequeue()
 		b.refusals.Extend(now, patience)
-		return Refused
+		return Denied
 	}
 	if c.wake = wake; wake != nil && c.place == nil {
 		c.place = b.queue(c.share).PushBack(c)
@@ -82,10 +82,10 @@ func (c *Claim) Close() {
 	defer b.mu.Unlock()
 	c.dequeue()
 	was := c.state
-	if c.state = closed; was == setAside {
+	if c.state = closed; was == reserved {
 		b.add(1)
 	}
-	if c.refundable && (was == setAside || was == spent) {
+	if c.refundable && (was == reserved || was == spent) {
 		b.lent--
 	}
 	if b.lent == 0 {
@@ -96,7 +96,7 @@ func (c *Claim) Close() {
 func (c *Claim) grant() {
 	c.dequeue()
 	c.bucket.takeOne()
-	if c.state = setAside; c.refundable {
+	if c.state = reserved; c.refundable {
 		c.bucket.lent++
 	}
 }

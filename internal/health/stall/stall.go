@@ -98,7 +98,7 @@ func (d *Detector) Begin(ctx context.Context, r *Request, a Arrival, hasKey func
 		return true
 	}
 	r.detector, r.ctx, r.timeout, r.role = d, ctx, a.Timeout, roleOf(a)
-	if a.IsRetry && d.stalled() && !(a.Stream && d.streamsHaveWaited()) {
+	if a.IsRetry && d.stalled() && (!a.Stream || !d.streamsHaveWaited()) {
 		r.onlyCollects = true
 		if mayCollect := d.keysInMessages.Load() || d.deduplicates.Load() && hasKey(); a.Stream || !mayCollect {
 			return false
