@@ -3,6 +3,7 @@ package bench
 import (
 	"flag"
 	"fmt"
+	"log/slog"
 	"regexp"
 	"runtime"
 	"strings"
@@ -72,6 +73,9 @@ func chosenLeagues(t *testing.T) (chosen []league) {
 // TestWorlds prints the tables of the worlds in docs/benchmarks.md, and the worlds in which we lose.
 func TestWorlds(t *testing.T) {
 	rig.CollectLessOften()
+	// A deduplicator in a world that has collapsed would bury the tables in its warnings.
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(quiet)
 	for _, l := range chosenLeagues(t) {
 		t.Run(l.name, func(t *testing.T) {
 			var worlds []world.World
