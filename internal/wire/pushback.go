@@ -97,16 +97,26 @@ func FromPushbackMs(values, spent []string) Pushback {
 	return Pushback{Stop: true}
 }
 
-// FromRetryAfter reads Retry-After values: whole seconds, or an HTTP date that is still to come.
+// ParseWait reads a number such as 2 or 1.5, in a unit that time.ParseDuration knows.
+func ParseWait(text, unit string) (time.Duration, bool) {
+	text = strings.TrimSpace(text)
+	if digits := strings.Replace(text, ".", "", 1); digits == "" || strings.Trim(digits, "0123456789") != "" {
+		return 0, false
+	}
+	wait, err := time.ParseDuration(text + unit)
+	if err != nil {
+		return math.MaxInt64, true // The only error left is a number out of range.
+	}
+	return wait, true
+}
+
+// FromRetryAfter reads Retry-After values: seconds, or an HTTP date that is still to come.
 func FromRetryAfter(values []string, now time.Time) Pushback {
 	var p Pushback
 	for _, v := range values {
-		v = strings.TrimSpace(v)
-		if v != "" && strings.Trim(v, "0123456789") == "" {
-			// The only error left is a number out of range, and then ParseInt gives the largest.
-			seconds, _ := strconv.ParseInt(v, 10, 64)
-			p = p.Merge(After((&durationpb.Duration{Seconds: seconds}).AsDuration()))
-		} else if date, err := http.ParseTime(v); err == nil && date.After(now) {
+		if wait, ok := ParseWait(v, "s"); ok {
+			p = p.Merge(After(wait))
+		} else if date, err := http.ParseTime(strings.TrimSpace(v)); err == nil && date.After(now) {
 			p = p.Merge(After(date.Sub(now)))
 		}
 	}
