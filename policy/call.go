@@ -70,7 +70,7 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 	}
 	c.method = req.Method
 	c.mark = r.gate.Mark()
-	c.run.AtGate(&r.gate).NoteCall()
+	c.run.AtGate(r.gate).NoteCall()
 	r.warnIfUnmet(ctx, c.budget, req)
 	if c.after = req.After; c.after != nil {
 		return

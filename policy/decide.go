@@ -116,7 +116,7 @@ func (c *Call) wouldBeRefusedAgain(f *Failure, now time.Time) bool {
 // couldRepeatWrite reports whether a retry could make a write take effect twice. For an Idempotent or a Keyed method
 // that is so only if f.Unrepeatable says it: the first is safe to repeat, and the second relies on its key.
 func (c *Call) couldRepeatWrite(f *Failure) bool {
-	return f.Unrepeatable || !f.NeverSent && match.Repeats(c.budget.Safety, f.Deduplicated)
+	return f.Unrepeatable || !f.NeverSent && !f.report.Unprocessed && match.Repeats(c.budget.Safety, f.Deduplicated)
 }
 
 // forbids returns the reason if f holds someone's word that no further attempt may be sent, or else "".

@@ -137,7 +137,7 @@ func (c *Call) reportRun(sent Step, f Failure) Step {
 // beginRun begins a run of the call's function, on the terms that Do and Keep have in common.
 // keeper is nil for a Do.
 func (c *Call) beginRun(ctx context.Context, terms layer.Terms, keeper *layer.Keeper) *layer.Run {
-	c.inner = &layer.Loop{Gate: &c.retrier.gate, Ticket: c.holds.ticket, Keeper: keeper}
+	c.inner = &layer.Loop{Gate: c.retrier.gate, Ticket: c.holds.ticket, Keeper: keeper}
 	terms.KeepsPushback, terms.Loop = true, c.inner
 	return layer.Begin(ctx, terms)
 }

@@ -60,7 +60,7 @@ func (r *Retrier) tellGateOfAnswer(ctx context.Context, ticket *pause.Ticket, no
 
 // ticket returns the one that the call's attempt was let through on, or nil. It may be that of a Do around the call.
 func (c *Call) ticket() *pause.Ticket {
-	return cmp.Or(c.holds.ticket, c.run.AtGate(&c.retrier.gate).Ticket())
+	return cmp.Or(c.holds.ticket, c.run.AtGate(c.retrier.gate).Ticket())
 }
 
 func (c *Call) leaveGate() {

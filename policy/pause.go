@@ -103,7 +103,7 @@ func (c *Call) endWait(at time.Duration) {
 // it is part of a probe, as when the probe is a Do whose function makes the call. The gate is waiting for that probe's
 // result, so each would wait for the other.
 func (c *Call) mustPause() bool {
-	gate := &c.retrier.gate
+	gate := c.retrier.gate
 	return c.budget.MaxPause > 0 && gate.Closed() && !c.run.AtGate(gate).LetThrough()
 }
 

@@ -21,6 +21,8 @@ import (
 // A Retrier is also a [Policy]. Give it to interceptor.New, and gRPC calls and [Retrier.Do] draw on one allowance.
 type Retrier struct {
 	*dependency
+	// gate is the circuit breaker. It too is shared, except by the Retriers for the further hosts of an HTTP transport.
+	gate *pause.Gate
 
 	logger        *slog.Logger
 	logLimit      *loglimit.Limiter
@@ -37,7 +39,6 @@ type dependency struct {
 	set       atomic.Pointer[Set]
 	allowance allowance.Pair
 	refusals  allowance.Causes
-	gate      pause.Gate
 	peers     peers.Tracker
 	strain    *health.Strain
 	ceiling   int
@@ -130,7 +131,7 @@ func retrierFor(p Policy) (*Retrier, error) {
 	}
 	r := &Retrier{
 		dependency: &dependency{ceiling: most, allowance: allowance.NewPair(allowance.Settings{}), strain: health.NewStrain()},
-		logLimit:   new(loglimit.Limiter), warned: new(warnings), recent: new(recent),
+		gate:       new(pause.Gate), logLimit: new(loglimit.Limiter), warned: new(warnings), recent: new(recent),
 	}
 	return r, r.Update(p)
 }

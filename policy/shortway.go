@@ -6,6 +6,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/retrybudget/retrybudget/internal/health/pause"
 	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 )
@@ -26,7 +27,7 @@ func (shortWay) Begin(ctx context.Context, r *Retrier, run *layer.Run, req Reque
 	case b.HedgeAfter > 0, b.RetriesOff, b.MaxAttempts > r.ceiling, b.MaxPause > 0 && r.gate.Closed():
 	case len(r.observers) > 0, r.Logger().Enabled(ctx, slog.LevelDebug):
 	default:
-		run.AtGate(&r.gate).NoteCall()
+		run.AtGate(r.gate).NoteCall()
 		return b, first.Attempt{Run: run, Start: now, Allowed: min(b.AttemptTimeout, timeToDeadline(ctx, now)), Mark: r.gate.Mark()}
 	}
 	return nil, first.Attempt{}
@@ -37,9 +38,16 @@ func (shortWay) Succeeded(ctx context.Context, r *Retrier, b *Budget, a first.At
 	if !a.Established {
 		r.noteSuccess(peer, a.Start, b.timeForAnswer(a.Allowed), now)
 		r.allowance.Succeeded(nil)
-		r.tellGateOfAnswer(ctx, a.Run.AtGate(&r.gate).Ticket(), now)
+		r.tellGateOfAnswer(ctx, a.Run.AtGate(r.gate).Ticket(), now)
 	}
 	r.summarizeLog(ctx, b, now)
+}
+
+// WithOwnGate is no part of the short way, but it too is for our own engine alone.
+func (shortWay) WithOwnGate(r *Retrier) *Retrier {
+	own := *r
+	own.gate, own.recent = new(pause.Gate), new(recent)
+	return &own
 }
 
 // Lengthen returns the state machine of a call that took the short way, and the Send step of its first attempt.

@@ -61,8 +61,19 @@ type keySupport struct {
 	warnedOfNoAck, warnedOfOrder, warnedOfSpread atomic.Bool
 }
 
-func (cl *Client) keySupport(method string) *keySupport {
-	return cl.methods.Get(method, func(string) *keySupport { return new(keySupport) })
+// An Endpoint names what an HTTP request is for. Its Method will not do, since one rule may cover many handlers.
+type Endpoint interface{ EndpointName() string }
+
+// keySupport returns what is known of the call's method or endpoint.
+func (c *Driver) keySupport() *keySupport {
+	if c.support == nil {
+		name := c.method
+		if c.endpoint != nil {
+			name = c.endpoint.EndpointName()
+		}
+		c.support = c.client.methods.Get(name, func(string) *keySupport { return new(keySupport) })
+	}
+	return c.support
 }
 
 // keyMatters reports whether the server may deduplicate, so that a write must keep its key. It does once an

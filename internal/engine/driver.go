@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"strconv"
 	"strings"
@@ -31,6 +32,12 @@ type Request struct {
 	// KeyInvitesResend says that a proxy may send the request again by itself if it has a key, as net/http does when
 	// there is no body.
 	KeyInvitesResend bool
+	// KeyOnlyIfKeyed says to give a Confirmed call no key but its caller's.
+	KeyOnlyIfKeyed bool
+	// Retrier, if not nil, takes the place of the Client's. It comes from WithOwnGate.
+	Retrier *policy.Retrier
+	// Endpoint is nil for gRPC.
+	Endpoint Endpoint
 	// InAttempt says that an inner interceptor is making this call, during an attempt on the same dependency.
 	InAttempt bool
 	// OwnCredentials says that the call has credentials that other calls on its connection may lack.
@@ -60,13 +67,17 @@ type Target interface {
 // or the Do around it. One goroutine uses it at a time.
 type Driver struct {
 	client               *Client
+	retrier              *policy.Retrier
 	ctx                  context.Context
 	method               string
 	stream, clientStream bool
 	// machine is nil while the call is on the short way, and first is unused if it never was.
-	machine *policy.Call
-	first   first.Attempt
-	budget  *policy.Budget
+	machine  *policy.Call
+	first    first.Attempt
+	budget   *policy.Budget
+	endpoint Endpoint
+	// support is nil until keySupport has looked it up.
+	support *keySupport
 	// durableAck is nil unless the method is Confirmed.
 	durableAck *atomic.Bool
 
@@ -105,7 +116,7 @@ type Driver struct {
 // Begin makes c ready for its first step. Unless it returns an error, the transport must call End.
 func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, req Request, now time.Time) error {
 	c.client, c.method, c.stream, c.run = client, req.Method, req.Stream, layer.From(ctx)
-	c.clientStream = req.ClientStream
+	c.clientStream, c.retrier, c.endpoint = req.ClientStream, cmp.Or(req.Retrier, client.Retrier), req.Endpoint
 	c.askedKeys = keyRequest{req.KeyChoice, strings.Join(req.HeaderKeys, "\n")}
 	if client.Outer != nil && !c.stream {
 		joinOperation(c, target, c.run, &req, now)
@@ -122,7 +133,7 @@ func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, r
 		c.method = c.budget.Method
 		// HTTP servers that deduplicate do not say so. But a request is Keyed only on the word of its caller or the policy.
 		if c.budget.Safety == policy.Keyed {
-			store(&client.keySupport(c.method).acknowledged, true)
+			store(&c.keySupport().acknowledged, true)
 		}
 	}
 	c.reportHandler(req.Unserved)
@@ -140,6 +151,9 @@ func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, r
 	// Such a resend would repeat the write unless the server deduplicates. A key that only this process could
 	// give again is of no use until that is known, since the call will not be retried.
 	if req.KeyInvitesResend && c.budget.Safety == policy.Confirmed && c.keyHazard != layer.RerunSafe && !c.deduplicated() {
+		c.key = ""
+	}
+	if req.KeyOnlyIfKeyed && c.budget.Safety == policy.Confirmed && !req.HasKey && req.KeyChoice.Mode != keys.Given {
 		c.key = ""
 	}
 	// The run around the call may end while the call is in flight, so the write is counted before it is sent.
@@ -173,7 +187,7 @@ func (c *Driver) hazard() layer.Hazard {
 		return layer.RerunSafe
 	case c.unrepeatable, match.Repeats(safety, c.deduplicated()), safety == policy.Keyed && c.rerunMayStray():
 		return layer.RepeatsAlways
-	case safety == policy.Confirmed, c.client.keySupport(c.method).keyMatters(c.stream):
+	case safety == policy.Confirmed, c.keySupport().keyMatters(c.stream):
 		return c.keyHazard
 	default:
 		return layer.RerunSafe
@@ -190,6 +204,12 @@ func (c *Driver) countWrite(hazard layer.Hazard) {
 
 func (c *Driver) deduplicated() bool {
 	return c.durableAck != nil && c.key != "" && c.durableAck.Load()
+}
+
+// MayRepeat reports whether the call's Safety, and all that is known of its server, allow a request that may have run
+// to be sent again.
+func (c *Driver) MayRepeat() bool {
+	return !match.Repeats(c.budget.Safety, c.deduplicated()) && (c.budget.Safety != policy.Keyed || c.keySupport().distrustLeft.Load() == 0)
 }
 
 // Context returns the context that the call's attempts derive from.

@@ -121,7 +121,7 @@ func (c *Driver) checkOrder(order keys.Order) error {
 	if order.MattersIn == nil {
 		return nil
 	}
-	s := c.client.keySupport(c.method)
+	s := c.keySupport()
 	if c.budget.Safety == policy.Keyed && !s.keyMatters(c.stream) {
 		return nil
 	}
@@ -145,7 +145,7 @@ func (c *Driver) warnIfUnacknowledged() {
 	if c.budget.Safety != policy.Keyed {
 		return
 	}
-	s := c.client.keySupport(c.method)
+	s := c.keySupport()
 	if s.acknowledged.Load() {
 		return
 	}

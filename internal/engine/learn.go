@@ -20,19 +20,19 @@ import (
 func (c *Driver) learnFromAnswer(route *replica.Route, r *Result, now time.Time) {
 	ack, rerun, succeeded := r.Trailer[wire.Ack], r.Trailer[wire.Rerun], r.Err == nil
 	rerunRepeats := slices.Contains(rerun, wire.RerunNever) || len(r.Header[wire.EarlyStop]) > 0
-	c.maybeSent = true
+	c.maybeSent = c.maybeSent || !r.Unprocessed || rerunRepeats
 	c.unrepeatable = c.unrepeatable || rerunRepeats
 	if rerunRepeats && !succeeded && c.inReserve(now) {
-		c.client.keySupport(c.method).stoppedLate.Store(new(now))
+		c.keySupport().stoppedLate.Store(new(now))
 		store(&c.client.sawRerunRepeat, true)
 	}
 	switch {
 	case c.budget.Safety == policy.Idempotent && succeeded && (rerunRepeats || c.client.sawRerunRepeat.Load()):
 		// The method's handler makes a write, whatever its Safety says.
 		store(&c.client.sawRerunRepeat, true)
-		c.client.keySupport(c.method).noteRerun(rerunRepeats)
+		c.keySupport().noteRerun(rerunRepeats)
 	case c.budget.Safety == policy.Keyed:
-		s := c.client.keySupport(c.method)
+		s := c.keySupport()
 		raise(&s.local, len(r.Trailer[wire.Local]) > 0)
 		raise(&s.acknowledged, len(ack) > 0)
 		raise(&s.passesKeysOn, len(rerun) > 0)
@@ -52,12 +52,12 @@ func (c *Driver) learnFromAnswer(route *replica.Route, r *Result, now time.Time)
 
 // acknowledged reports whether the server is known to keep the call's reply for a retry.
 func (c *Driver) acknowledged() bool {
-	return c.deduplicated() || c.keyedUnary() && c.client.keySupport(c.method).acknowledged.Load()
+	return c.deduplicated() || c.keyedUnary() && c.keySupport().acknowledged.Load()
 }
 
 // collectable is acknowledged for a server that may do so, since it has not yet shown otherwise.
 func (c *Driver) collectable() bool {
-	return c.acknowledged() || c.keyedUnary() && !c.client.keySupport(c.method).succeeded.Load()
+	return c.acknowledged() || c.keyedUnary() && !c.keySupport().succeeded.Load()
 }
 
 func (c *Driver) keyedUnary() bool { return !c.stream && c.budget.Safety == policy.Keyed }
@@ -66,20 +66,20 @@ func (c *Driver) keyedUnary() bool { return !c.stream && c.budget.Safety == poli
 // the request again repeats a write. It may have if the method's answers have lately said so. And a handler that sends
 // its headers by itself leaves its server no way to send an early stop.
 func (c *Driver) mayHaveMissedStop(r *Result) bool {
-	if r.NeverSent || len(r.Trailer) > 0 || c.budget.Safety != policy.Keyed {
+	if r.NeverSent || r.Unprocessed || len(r.Trailer) > 0 || c.budget.Safety != policy.Keyed {
 		return false
 	}
 	couldNotWarn := len(r.Header) > 0 && len(r.Header[wire.EarlyStop]) == 0 && fault.Status(r.Err).Code() == codes.DeadlineExceeded
-	return c.client.keySupport(c.method).distrustLeft.Load() > 0 || couldNotWarn && c.serverMayWriteUnrepeatably()
+	return c.keySupport().distrustLeft.Load() > 0 || couldNotWarn && c.serverMayWriteUnrepeatably()
 }
 
 // serverMayWriteUnrepeatably is true of a Keyed unary method until its answers have shown otherwise. It is true of an
 // Idempotent one only once they have said so.
 func (c *Driver) serverMayWriteUnrepeatably() bool {
 	if !c.keyedUnary() {
-		return c.client.sawRerunRepeat.Load() && c.client.keySupport(c.method).distrustLeft.Load() > 0
+		return c.client.sawRerunRepeat.Load() && c.keySupport().distrustLeft.Load() > 0
 	}
-	s := c.client.keySupport(c.method)
+	s := c.keySupport()
 	return s.distrustLeft.Load() > 0 || !s.acknowledged.Load() && !s.succeeded.Load()
 }
 
@@ -104,7 +104,7 @@ func (c *Driver) obeyLateStop(now time.Time) error {
 	if !c.client.sawRerunRepeat.Load() || c.run.Request() == nil || !c.run.BeneathRetry() {
 		return nil
 	}
-	if at := c.client.keySupport(c.method).stoppedLate.Load(); at == nil || now.Sub(*at) >= lateStopCountsFor {
+	if at := c.keySupport().stoppedLate.Load(); at == nil || now.Sub(*at) >= lateStopCountsFor {
 		return nil
 	}
 	c.run.Pushback().Add(wire.Pushback{Stop: true}, now)

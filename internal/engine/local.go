@@ -49,9 +49,9 @@ func (c *Driver) noteExposure(s *keySupport, to *replica.Replica, r *Result) {
 func (c *Driver) boundToReplica() bool {
 	switch c.exposure {
 	case exposedAndAnswered:
-		return c.client.keySupport(c.method).local.Load()
+		return c.keySupport().local.Load()
 	case exposedAndSilent, pinned:
-		return c.client.keySupport(c.method).mayBeLocal()
+		return c.keySupport().mayBeLocal()
 	default:
 		return false
 	}
@@ -69,7 +69,7 @@ func (c *Driver) pin() bool {
 // rerunMayStray reports whether a rerun could send the call's write to a replica that does not know its key.
 // A rerun is a new call, and remembers no replica.
 func (c *Driver) rerunMayStray() bool {
-	s := c.client.keySupport(c.method)
+	s := c.keySupport()
 	return s.balanced.Load() && (c.boundToReplica() || !c.maybeSent && s.local.Load())
 }
 

@@ -70,6 +70,8 @@ type Result struct {
 	Peer net.Addr
 	// InnerAttempts is how many attempts another layer made inside this one, or 0.
 	InnerAttempts int
+	// Unprocessed says that the server refused the request before it had any effect.
+	Unprocessed bool
 }
 
 // Report takes the result of the attempt that a Send step asked for, and returns the next step.
@@ -102,7 +104,7 @@ func (c *Driver) judge(sent policy.Step, route *replica.Route, r *Result, now ti
 		r.Unrepeatable, c.unrepeatable = true, true
 	}
 	c.noteForOperation(r)
-	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer), Acknowledged: c.acknowledged()}
+	report := &health.Report{Err: r.Err, Stalled: wire.IsStallRefusal(r.Trailer), Acknowledged: c.acknowledged(), Unprocessed: r.Unprocessed}
 	// An answer that came just before the move stands.
 	if report.Moved = route.Moved() && status.Code(r.Err) == codes.Canceled; report.Moved {
 		report.Err = errMoved

@@ -56,7 +56,7 @@ func (c *Driver) canMoveOn(timeout time.Duration) bool {
 	if c.stream || c.budget.MaxAttempts == 1 || c.run.BeneathRetry() || match.Repeats(c.budget.Safety, c.deduplicated()) {
 		return false
 	}
-	return c.budget.Safety != policy.Keyed || !c.client.keySupport(c.method).mayBeLocal()
+	return c.budget.Safety != policy.Keyed || !c.keySupport().mayBeLocal()
 }
 
 // mayBeMoved reports whether failover may end the call's first attempt in favour of a retry. Nobody asked for that,
@@ -66,7 +66,7 @@ func (c *Driver) mayBeMoved() bool {
 	case c.clientStream, b.MaxAttempts == 1, b.RetriesOff, b.HedgeAfter > 0, c.stream && b.Safety != policy.Idempotent, c.run.BeneathRetry():
 		return false
 	case b.Safety == policy.Keyed:
-		return c.acknowledged() && !c.client.keySupport(c.method).mayBeLocal() && !c.serverMayWriteUnrepeatably()
+		return c.acknowledged() && !c.keySupport().mayBeLocal() && !c.serverMayWriteUnrepeatably()
 	default:
 		return b.Safety == policy.Idempotent && !c.serverMayWriteUnrepeatably() || c.deduplicated()
 	}

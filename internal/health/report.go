@@ -12,6 +12,9 @@ type Report struct {
 	Stalled bool
 	// Acknowledged says that the method's server is known to deduplicate.
 	Acknowledged bool
+	// Unprocessed says that the server refused the request before it had any effect. Unlike an attempt that was never
+	// sent, it did add to the load, so its retry needs a token.
+	Unprocessed bool
 
 	// Reading is filled in by the state machine.
 	Reading Reading
