@@ -1,11 +1,10 @@
 package httpretry
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"net/http/httptrace"
 	"sync/atomic"
@@ -14,7 +13,6 @@ import (
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/wire"
-	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -27,7 +25,11 @@ type attempt struct {
 
 	request  *http.Request
 	deadline time.Time
-	isRetry  bool
+	// key and previous are those of the attempt's Plan.
+	key      string
+	previous int
+	// sentOnce says that net/http must not send the request again if it may have run.
+	sentOnce bool
 	route    replica.Route
 	watch    watch
 
@@ -37,12 +39,11 @@ type attempt struct {
 	response   *http.Response
 	body       responseBody
 	handedOver bool
+	// undecided says that the response only reports that an earlier attempt is still running.
+	undecided bool
+	// baseErr is what the base transport returned, unless it was we who ended the attempt.
+	baseErr error
 }
-
-var (
-	errTimedOut = fmt.Errorf("no response within the attempt's timeout: %w", context.DeadlineExceeded)
-	errBroken   = fmt.Errorf("the connection or the stream broke before any response: %w", io.ErrUnexpectedEOF)
-)
 
 type attemptKey struct{}
 
@@ -61,9 +62,13 @@ func (a *attempt) Value(key any) any {
 	return a.Context.Value(key)
 }
 
-// passesAgain reports whether req is really attempt a, passing through a second Transport.
+// passesAgain reports whether req is really attempt a, passing through a second Transport. Middleware between the two
+// may have chosen another host, but a request that it has made for itself would lack our header.
 func (a *attempt) passesAgain(req *http.Request) bool {
-	return a != nil && req.URL != nil && req.Method == a.request.Method && req.URL.Path == a.request.URL.Path
+	if a == nil || req.URL == nil || req.Method != a.request.Method || req.URL.Path != a.request.URL.Path {
+		return false
+	}
+	return req.URL.Host == a.request.URL.Host || req.Header[canonical(wire.TimeoutMs)] != nil
 }
 
 // NewAttempt prepares a request of its own for the attempt, since a RoundTripper must not change its caller's.
@@ -71,16 +76,37 @@ func (c *httpCall) NewAttempt(plan engine.Plan) *attempt {
 	if c.state.Budget().HedgeAfter == 0 {
 		c.latest.discard()
 	}
-	a := &attempt{call: c, earlier: c.latest, deadline: plan.Deadline, isRetry: plan.Previous > 0}
+	a := &attempt{call: c, earlier: c.latest, deadline: plan.Deadline, key: plan.Key, previous: plan.Previous}
 	c.latest = a
 	a.Context, a.cancel = context.WithCancelCause(c.state.Context())
-	a.request = c.request.WithContext(httptrace.WithClientTrace(a, a.watch.trace(a.cancel)))
-	a.request.Header = attemptHeader(c.request.Header, plan)
-	// With no GetBody, net/http says why it wanted to send the request again. See turnedAway.
-	if match.Repeats(c.state.Budget().Safety, false) {
-		a.request.GetBody = nil
+	header := attemptHeader(c.request.Header, plan, !c.transport.withoutHeaders)
+	var guard context.CancelCauseFunc
+	if a.sentOnce = c.mustBeSentOnce(); a.sentOnce {
+		// Hiding the key is better than the guard, which cannot tell that nothing was written, and so stops that resend too.
+		// But any other base transport may look for the key by its usual name.
+		if _, plain := c.transport.base.(*http.Transport); plain {
+			hideKey(header)
+		}
+		if invitesResend(c.request.Method, header) {
+			guard = a.cancel
+		}
 	}
+	a.request = c.request.WithContext(httptrace.WithClientTrace(a, a.watch.trace(guard)))
+	a.request.Header = header
 	return a
+}
+
+// mustBeSentOnce reports whether the request's Safety forbids net/http to repeat it. A caller's mark allows that,
+// as it does without us, unless the policy holds the request to be Unsafe even with a key.
+func (c *httpCall) mustBeSentOnce() bool {
+	if c.state.MayRepeat() {
+		return false
+	}
+	if !isMarked(c.request.Header) {
+		return true
+	}
+	withKey := policy.Request{Method: c.request.Method, Path: cmp.Or(c.request.URL.Path, "/"), HasKey: true}
+	return c.host.retrier.Begin(c.request.Context(), withKey, c.start).Budget().Safety == policy.Unsafe
 }
 
 // Route is unused, since no balancer of ours steers an HTTP request.
@@ -95,44 +121,52 @@ func (a *attempt) interrupt(cause error) {
 	}
 }
 
-// Send makes the attempt through the base transport. It uses a timer in place of a deadline, which would also
-// cut off the response's body.
+// Send makes the attempt through the base transport.
 func (c *httpCall) Send(a *attempt) engine.Result {
-	timer := time.AfterFunc(time.Until(a.deadline), func() { a.interrupt(errTimedOut) })
-	defer timer.Stop()
+	// A deadline of ours would also cut off the response's body. And where the caller's comes as soon, a timer would
+	// race with it, and hide its cause.
+	if deadline, ok := a.Deadline(); !ok || a.deadline.Before(deadline) {
+		defer time.AfterFunc(time.Until(a.deadline), func() { a.interrupt(errTimedOut) }).Stop()
+	}
 	if c.body.exists() {
 		body, err := c.body.open(a)
+		lent := c.body.lent
 		if err != nil {
 			if a.Err() == nil {
 				err = policy.Permanent(fmt.Errorf("GetBody: %w", err))
 			}
 			return engine.Result{Failure: policy.Failure{Err: err, NeverSent: true}}
 		}
-		a.request.Body = body
+		if a.request.Body = body; c.body.canRepeat() {
+			a.request.GetBody = lent.again
+		}
 		// Over HTTP/1.1, net/http does not return while a Read of the body is blocked. Closing the body ends that Read.
-		defer context.AfterFunc(a, func() { _ = body.Close() })()
+		if _, mayBlock := body.(*upload); mayBlock {
+			defer context.AfterFunc(a, func() { lent.close() })()
+		}
 	}
 	resp, err := c.transport.base.RoundTrip(a.request)
-	if err == nil && resp == nil {
+	var verdict Verdict
+	switch {
+	case err != nil:
+	case resp == nil:
 		err = errors.New("the base transport returned neither a response nor an error")
+	default:
+		a.keep(resp)
+		verdict = a.askCheck()
 	}
 	if interrupted := a.settled.Swap(true); interrupted || err != nil {
 		if interrupted {
 			<-a.Done() // The cause is set just after the flag.
 		}
-		if err == nil && resp.Body != nil {
-			_ = resp.Body.Close() // It came too late, and its context has ended.
-		}
+		defer a.discard()
 		return c.failure(a, err)
 	}
-
-	a.keep(resp)
-	c.dialFailures().Succeeded()
-	// HTTPError gets no headers, since signalsIn may know a more exact form of Retry-After.
-	r := c.result(a, policy.HTTPError(&http.Response{StatusCode: resp.StatusCode}))
-	r.Trailer = signalsIn(resp.Header)
-	r.Overloaded = len(r.Trailer[wire.EnvoyRateLimited])+len(r.Trailer[wire.EnvoyOverloaded]) > 0
-	return r
+	c.host.dials.Succeeded()
+	if a.body.source == nil {
+		a.cancel(nil)
+	}
+	return c.judge(a, verdict)
 }
 
 func (c *httpCall) result(a *attempt, err error) engine.Result {
@@ -143,24 +177,28 @@ func (c *httpCall) result(a *attempt, err error) engine.Result {
 	return r
 }
 
-// failure gathers the facts about an attempt that got no response.
+// failure gathers the facts about an attempt that got no response in time.
 func (c *httpCall) failure(a *attempt, err error) engine.Result {
-	switch cause := context.Cause(a); {
-	case errors.Is(cause, errBroken), errors.Is(cause, errTimedOut), err == nil:
-		err = cause
-	case errors.Is(err, io.EOF), errors.Is(err, net.ErrClosed), errors.Is(err, io.ErrClosedPipe):
-		// Elsewhere these need not mean a failure of the network, so the classifier cannot know them.
-		err = fmt.Errorf("%w: %w", errBroken, err)
+	if cause := context.Cause(a); errors.Is(cause, errBroken) || errors.Is(cause, errTimedOut) || err == nil {
+		err = cmp.Or(cause, context.Canceled)
+	} else {
+		a.baseErr = err
 	}
-	turnedAway := a.watch.turnedAway(err)
-	if found := cannotResendText.FindStringSubmatch(err.Error()); found != nil {
-		err = errors.New(found[1]) // The rest asks for a GetBody, which the caller may well have given.
+	neverSent := a.watch.neverSent(a.sentOnce)
+	r := c.result(a, classified(err, neverSent))
+	if r.NeverSent = neverSent; !neverSent {
+		c.mayBeRunning.Store(true)
+	} else if c.request.Context().Err() == nil {
+		r.DownFor = c.host.dials.Failed(time.Now(), c.state.Budget().Total)
 	}
-	r := c.result(a, err)
-	if r.NeverSent = a.watch.neverConnected(); r.NeverSent && c.request.Context().Err() == nil {
-		r.DownFor = c.dialFailures().Failed(time.Now(), c.state.Budget().Total)
+	// What net/http has sent again counts against MaxAttempts, or the two would multiply. A send on a stale connection
+	// does not count. But if the last one broke too, it is the server that drops the requests, and all of them do.
+	sends, stale := a.watch.unanswered()
+	if r.InnerAttempts = sends - stale; r.Peer != nil && a.Err() == nil {
+		r.InnerAttempts = sends
 	}
-	r.NeverSent = r.NeverSent || turnedAway
-	a.cancel(err)
+	if a.sentOnce || r.InnerAttempts < 2 {
+		r.InnerAttempts = 0
+	}
 	return r
 }

@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"hash/maphash"
 	"net/http"
+	"regexp"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -23,11 +25,15 @@ import (
 // An httpCall is one request with all its attempts. It is the engine's Target and its Transport.
 type httpCall struct {
 	transport *Transport
+	host      *host
 	request   *http.Request
+	start     time.Time
 	body      requestBody
 	state     engine.Driver
 	// latest is the last attempt that was made. Each leads to the one before it.
 	latest *attempt
+	// mayBeRunning is set once an attempt has ended in a way that leaves its server free to go on with the request.
+	mayBeRunning atomic.Bool
 }
 
 // describe tells the engine about the request. enclosing is the attempt whose context it has, or nil.
@@ -37,9 +43,12 @@ func (c *httpCall) describe(enclosing *attempt) engine.Request {
 		// Bodies from GetBody may share one file, so only requests with no body are hedged.
 		Request:          policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()},
 		KeyInvitesResend: !c.body.exists(),
+		KeyOnlyIfKeyed:   c.transport.withoutHeaders,
+		Retrier:          c.host.retrier,
+		Endpoint:         c,
 		Unserved:         unserved.Find(ctx),
 		InAttempt:        enclosing != nil && enclosing.call.transport == c.transport,
-		IsRetry:          enclosing != nil && enclosing.isRetry,
+		IsRetry:          enclosing != nil && enclosing.previous > 0,
 	}
 	if r.HeaderKeys = valuesInAnyCase(req.Header, wire.Key); len(r.HeaderKeys) > 0 {
 		r.HasKey, r.InboundKeys = true, metadata.ValueFromIncomingContext(ctx, wire.Key)
@@ -116,6 +125,21 @@ func (c *httpCall) DurableAck() *atomic.Bool {
 	return c.transport.durableAcks.Get(req.Method+" "+req.Host+" "+req.URL.String(), func(string) *atomic.Bool { return new(atomic.Bool) })
 }
 
-func (c *httpCall) dialFailures() *engine.DialFailures {
-	return c.transport.hosts.Get(c.request.URL.Host, func(string) *engine.DialFailures { return new(engine.DialFailures) })
+// EndpointName names the handler that the request is for, as well as a client can. One rule may cover many handlers,
+// and one handler many paths, so a segment that has a digit is taken for an id unless it is a version such as v2.
+func (c *httpCall) EndpointName() string {
+	host := cmp.Or(c.request.Host, c.request.URL.Host)
+	// A rule for a whole path, such as /orders/{id}/pay, says better than we can guess which requests share a handler.
+	if rule := c.state.Budget().Method; !strings.HasSuffix(rule, "*") && !strings.HasSuffix(rule, "...}") {
+		return host + " " + rule
+	}
+	segments := strings.Split(c.request.URL.Path, "/")
+	for i, s := range segments {
+		if strings.ContainsAny(s, "0123456789") && !versionSegment.MatchString(s) {
+			segments[i] = "{}"
+		}
+	}
+	return host + " " + c.request.Method + " " + strings.Join(segments, "/")
 }
+
+var versionSegment = regexp.MustCompile(`^v\d{1,2}([a-z.]+\d?)?$`)

@@ -1,6 +1,7 @@
 package httpretry
 
 import (
+	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -50,20 +51,63 @@ func valuesInAnyCase(h http.Header, name string) (values []string) {
 	return values
 }
 
-// attemptHeader returns the caller's headers with the signals of one attempt.
-func attemptHeader(given http.Header, plan engine.Plan) http.Header {
+// attemptHeader returns the caller's headers with the key of one attempt, and with its other signals if all is set.
+func attemptHeader(given http.Header, plan engine.Plan, all bool) http.Header {
 	h := make(http.Header, len(given)+2)
 	for name, values := range given {
-		if !slices.ContainsFunc(requestSignals, func(signal string) bool { return len(name) == len(signal) && strings.EqualFold(name, signal) }) {
+		// A name with no values is not sent, but it may be a mark: see isMarked.
+		if len(values) == 0 || !slices.ContainsFunc(requestSignals, func(signal string) bool { return len(name) == len(signal) && strings.EqualFold(name, signal) }) {
 			h[name] = slices.Clip(values)
 		}
 	}
-	pairs := plan.AppendHeaders(append(make([]string, 0, 8), wire.TimeoutMs, wire.FormatHint(time.Until(plan.Deadline))))
+	if !all {
+		plan = engine.Plan{Key: plan.Key}
+	}
+	pairs := plan.AppendHeaders(make([]string, 0, 4))
+	if all {
+		pairs = append(pairs, wire.TimeoutMs, wire.FormatHint(time.Until(plan.Deadline)))
+	}
 	for i := 0; i < len(pairs); i += 2 {
 		h[canonical(pairs[i])] = pairs[i+1 : i+2 : i+2]
 	}
 	return h
 }
+
+const otherKeyName = "X-Idempotency-Key"
+
+// isMarked reports whether a caller has used one of net/http's ways to say that a request may be sent again, other
+// than giving it an Idempotency-Key.
+func isMarked(h http.Header) bool {
+	key, named := h[canonical(wire.Key)]
+	_, other := h[otherKeyName]
+	return other || named && len(key) == 0
+}
+
+// invitesResend reports whether net/http would send a request again after HTTP/1.1 has lost its response.
+func invitesResend(method string, h http.Header) bool {
+	_, key := h[canonical(wire.Key)]
+	return key || isMarked(h) || slices.Contains([]string{"", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace}, method)
+}
+
+// hideKey spells the key's name in lower case. A server reads it all the same, but net/http does not see it.
+func hideKey(h http.Header) {
+	if key := h[canonical(wire.Key)]; len(key) > 0 {
+		delete(h, canonical(wire.Key))
+		h[wire.Key] = key
+	}
+}
+
+// withKeyInSight returns h as it was before hideKey. It leaves h alone, since net/http may still be reading that.
+func withKeyInSight(h http.Header) http.Header {
+	if key := h[wire.Key]; len(key) > 0 {
+		h = maps.Clone(h)
+		delete(h, wire.Key)
+		h[canonical(wire.Key)] = key
+	}
+	return h
+}
+
+const retryAfterMs = "Retry-After-Ms"
 
 // signalsIn returns what a response's headers say about retrying, or nil.
 func signalsIn(h http.Header) (md metadata.MD) {
@@ -73,6 +117,13 @@ func signalsIn(h http.Header) (md metadata.MD) {
 				md = make(metadata.MD)
 			}
 			md[name] = values
+		}
+	}
+	// An API that sends both rounds Retry-After to whole seconds.
+	if values := h[retryAfterMs]; len(values) > 0 {
+		if wait, ok := wire.ParseWait(values[0], "ms"); ok {
+			md = metadata.Join(md)
+			md[wire.RetryAfter] = []string{strconv.FormatFloat(wait.Seconds(), 'f', -1, 64)}
 		}
 	}
 	// NewHandler sends each hint twice. Retry-After is rounded up to seconds, and so must not outweigh the exact one.

@@ -3,12 +3,12 @@ package httpretry_test
 import (
 	"context"
 	"encoding/binary"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -21,7 +21,7 @@ import (
 
 const (
 	frameHeaders, frameReset, frameSettings, frameGoAway = 1, 3, 4, 7
-	codeProtocolError, codeRefusedStream                 = 1, 7
+	codeRefusedStream                                    = 7
 )
 
 func writeFrame(conn net.Conn, kind, flags byte, stream uint32, payload []byte) {
@@ -48,7 +48,7 @@ func goAway(processed bool) frames {
 }
 
 // serveFrames answers its first request with first, and the others with a 200. It counts their arrivals.
-func serveFrames(t *testing.T, first frames) (*client, *atomic.Int32) {
+func serveFrames(t *testing.T, first frames) (base *http.Transport, url string, _ *atomic.Int32) {
 	t.Helper()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -81,7 +81,7 @@ func serveFrames(t *testing.T, first frames) (*client, *atomic.Int32) {
 	})
 	var dialled []net.Conn
 	var mu sync.Mutex
-	base := &http.Transport{Protocols: new(http.Protocols), DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+	base = &http.Transport{Protocols: new(http.Protocols), DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, address)
 		if err == nil {
 			mu.Lock()
@@ -100,36 +100,64 @@ func serveFrames(t *testing.T, first frames) (*client, *atomic.Int32) {
 		mu.Unlock()
 		running.Wait()
 	})
-	return newClient(t, web(quick), base, "http://"+l.Addr().String()), &arrivals
+	return base, "http://" + l.Addr().String(), &arrivals
 }
 
 func TestHTTP2Frames(t *testing.T) {
 	var (
-		neverSent = []policy.Reason{policy.ReasonNeverSent, policy.ReasonOK}
-		retried   = []policy.Reason{policy.ReasonRetryable, policy.ReasonOK}
-		unsafe    = []policy.Reason{policy.ReasonUnsafe}
+		replaced = []policy.Reason{policy.ReasonOK}
+		retried  = []policy.Reason{policy.ReasonRetryable, policy.ReasonOK}
+		unsafe   = []policy.Reason{policy.ReasonUnsafe}
 	)
 	for name, c := range map[string]struct {
-		first    frames
-		withBody []policy.Reason
+		first     frames
+		get, post []policy.Reason
 	}{
-		"GOAWAY before the request": {goAway(false), neverSent},
-		"GOAWAY and then a close":   {goAway(true), unsafe},
-		"REFUSED_STREAM":            {resetWith(codeRefusedStream), neverSent},
-		"PROTOCOL_ERROR":            {resetWith(codeProtocolError), unsafe},
+		"GOAWAY before the request": {goAway(false), replaced, replaced},
+		"GOAWAY and then a close":   {goAway(true), retried, unsafe},
+		"REFUSED_STREAM":            {resetWith(codeRefusedStream), replaced, replaced},
 	} {
-		for request, want := range map[string][]policy.Reason{"GET /": retried, "POST /": unsafe, "POST /with-body": c.withBody} {
-			t.Run(name+" meets "+request, func(t *testing.T) {
-				client, arrivals := serveFrames(t, c.first)
-				var body io.Reader
-				if request == "POST /with-body" {
-					body = order()
-				}
-				got := client.send(t.Context(), request, body)
-				assert.Equal(t, want, client.reasons(), "%v", got.err)
-				assert.NotContains(t, fmt.Sprint(got.err), "GetBody", "the caller did give one")
-				assert.EqualValues(t, len(want), arrivals.Load())
-			})
+		for request, want := range map[string][]policy.Reason{"GET /": c.get, "POST /": c.post, "POST /with-body": c.post} {
+			for kind, wrap := range bases {
+				t.Run(name+" meets "+request+" through "+kind, func(t *testing.T) {
+					send := func(ours bool) (*client, reply, int32) {
+						base, url, arrivals := serveFrames(t, c.first)
+						client := newClient(t, within(), wrap(base), url)
+						if !ours {
+							client.Transport = base
+						}
+						var body io.Reader
+						if request == "POST /with-body" {
+							body = order()
+						}
+						got := client.send(t.Context(), request, body)
+						return client, got, arrivals.Load()
+					}
+					client, got, arrivals := send(true)
+					assert.Equal(t, want, client.reasons(), "%v", got.err)
+					if len(want) == 1 {
+						_, alone, arrivalsAlone := send(false)
+						assert.Equal(t, alone.status, got.status)
+						assert.Equal(t, arrivalsAlone, arrivals)
+					}
+				})
+			}
 		}
 	}
+}
+
+func TestAWriteThatGOAWAYTurnedAwayWaitsForItsServerToRestart(t *testing.T) {
+	base, url, arrivals := serveFrames(t, goAway(false))
+	var dials atomic.Int32
+	dial := base.DialContext
+	base.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+		if dials.Add(1) == 2 {
+			return nil, syscall.ECONNREFUSED
+		}
+		return dial(ctx, network, address)
+	}
+	c := newClient(t, web(quick), base, url)
+	assert.Equal(t, 200, c.send(t.Context(), "POST /", order()).status)
+	assert.Equal(t, []policy.Reason{policy.ReasonNeverSent, policy.ReasonOK}, c.reasons())
+	assert.EqualValues(t, 2, arrivals.Load())
 }

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -134,66 +133,6 @@ func TestARequestThatNeverLeftIsRetriedWhateverItsSafety(t *testing.T) {
 	}
 }
 
-// warm leaves the client with idle connections, each of which net/http would try a broken request on.
-func warm(t *testing.T, v protocol, p policy.Policy, then http.HandlerFunc) (*client, *tcpServer) {
-	t.Helper()
-	const idle = 4
-	var together, done sync.WaitGroup
-	together.Add(idle)
-	s := v.serve(t, func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path != "/warm" {
-			then(w, r)
-			return
-		}
-		together.Done()
-		together.Wait()
-	})
-	s.base().MaxIdleConnsPerHost = idle
-	c := newClient(t, p, s.base(), s.URL)
-	for range idle {
-		done.Go(func() { assert.NoError(t, c.send(t.Context(), "GET /warm", nil).err) })
-	}
-	done.Wait()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.arrivals = nil
-	return c, s
-}
-
-func TestNetHTTPAddsNoAttemptsOfItsOwn(t *testing.T) {
-	unsafe := func(b *policy.Budget) { b.Safety = policy.Unsafe }
-	for fault, handler := range map[string]http.HandlerFunc{"a close": abort, "a reset": resetAfterReading} {
-		for name, c := range map[string]struct {
-			budget   policy.Budget
-			request  string
-			body     func() io.Reader
-			headers  []string
-			arrivals int
-		}{
-			"a GET":                       {web(quick), "GET /a", nil, nil, 3},
-			"a keyed POST":                {web(quick, keyed), "POST /a", order, nil, 3},
-			"a keyed POST with no body":   {web(quick, keyed), "POST /a", nil, nil, 3},
-			"a POST":                      {web(quick), "POST /a", order, nil, 1},
-			"a POST that net/http trusts": {web(quick), "POST /a", nil, []string{"X-Idempotency-Key", "k"}, 1},
-			"an Unsafe POST with a key":   {web(quick, unsafe), "POST /a", order, []string{"Idempotency-Key", "k"}, 1},
-			"an Unsafe GET":               {web(quick, unsafe), "GET /a", nil, nil, 1},
-		} {
-			eachProtocol(t, name+" meets "+fault, func(t *testing.T, v protocol) {
-				client, s := warm(t, v, c.budget, handler)
-				var body io.Reader
-				if c.body != nil {
-					body = c.body()
-				}
-				gaveUp(t, client.send(t.Context(), c.request, body, c.headers...).err,
-					map[int]policy.Reason{1: policy.ReasonUnsafe, 3: policy.ReasonAttemptsUsed}[c.arrivals])
-				s.Close() // This waits for any request that is still on its way to the handler.
-				assert.Len(t, s.arrived(), c.arrivals)
-				assert.Equal(t, 1, rig.Distinct(s.headers("Idempotency-Key")))
-			})
-		}
-	}
-}
-
 func TestTimeouts(t *testing.T) {
 	brief := func(b *policy.Budget) { b.AttemptTimeout = time.Second }
 	eachProtocol(t, "a hung server", func(t *testing.T, v protocol) {
@@ -260,36 +199,6 @@ func TestALargeUploadIsRetriedInFlatMemory(t *testing.T) {
 		}))
 		assert.Less(t, held.Load()-before, int64(8<<20))
 	})
-}
-
-// A slowCloser gives net/http's writer the time to send a request on a connection that is being closed.
-type slowCloser struct{ net.Conn }
-
-func (c slowCloser) Close() error {
-	time.Sleep(5 * ms)
-	return c.Conn.Close()
-}
-
-// Over HTTP/1.1, cancelling a request that net/http is about to send again races with its sending.
-func TestACancelledResendIsNeverWritten(t *testing.T) {
-	for range 20 {
-		s := &script{handlers: []http.HandlerFunc{ok, ok, abort}}
-		server := httptest.NewServer(s)
-		c := newClient(t, web(quick), &http.Transport{DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, address)
-			return slowCloser{conn}, err
-		}}, server.URL)
-		// The first response is left open while the second request is made, so that there are two connections.
-		first, err := c.Get(server.URL)
-		require.NoError(t, err)
-		require.NoError(t, c.send(t.Context(), "GET /", nil).err)
-		_, err = io.Copy(io.Discard, first.Body)
-		require.NoError(t, errors.Join(err, first.Body.Close()))
-
-		gaveUp(t, c.send(t.Context(), "POST /", nil, "X-Idempotency-Key", "k").err, policy.ReasonUnsafe)
-		server.Close()
-		require.Len(t, s.arrived(), 3)
-	}
 }
 
 // A slowSeeker is a file that every attempt shares. Its reads are slow, so one is under way when an answer comes early.

@@ -3,50 +3,82 @@ package httpretry
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"time"
 )
 
 const (
-	// drainLimit is the most that is read of a response which is to be retried. A longer one costs its connection.
+	// drainLimit is the most that is read of a response before its caller has it. A longer one that is retried costs
+	// its connection.
 	drainLimit = 64 << 10
 	// drainGrace is the longest that a retry with a shorter wait is held up for that.
 	drainGrace = 50 * time.Millisecond
 )
 
-// A responseBody ends its attempt's context once it is read or closed. It can also read its start ahead of time.
+// A responseBody ends its attempt's context once it is read or closed. It can also hold its start in memory, for the
+// response check or to free its connection.
 type responseBody struct {
-	source io.ReadCloser
-	cancel context.CancelCauseFunc
+	source  io.ReadCloser
+	attempt *attempt
+	// idle is the budget's IdleTimeout. timer is nil until it is first needed.
+	idle  time.Duration
+	timer *time.Timer
 
 	// done is nil unless the body is read ahead. Until it is closed, start and err belong to that goroutine.
 	done  chan struct{}
 	start bytes.Buffer
-	err   error
+	// err is the source's first error.
+	err error
 }
 
 func (b *responseBody) Read(p []byte) (int, error) {
 	if b.done != nil {
 		<-b.done
-		if b.start.Len() > 0 {
-			return b.start.Read(p)
-		}
 	}
-	n, err := 0, b.err
-	if err == nil {
-		n, err = b.source.Read(p)
+	if b.start.Len() > 0 {
+		return b.start.Read(p)
 	}
+	n, err := b.readSource(p)
 	if err != nil {
-		b.cancel(nil)
+		b.attempt.cancel(nil)
 	}
 	return n, err
 }
 
+// readSource times only the wait for the server, so that a slow reader is not taken for a stall.
+func (b *responseBody) readSource(p []byte) (n int, err error) {
+	if b.err != nil {
+		return 0, b.err
+	}
+	if b.idle > 0 {
+		if b.timer == nil {
+			b.timer = time.AfterFunc(b.idle, func() { b.attempt.cancel(errIdle) })
+		}
+		b.timer.Reset(b.idle)
+		defer b.timer.Stop()
+	}
+	// HTTP/2 reports only that the context was cancelled.
+	if n, b.err = b.source.Read(p); errors.Is(b.err, context.Canceled) && errors.Is(context.Cause(b.attempt), errIdle) {
+		b.err = errIdle
+	}
+	return n, b.err
+}
+
+// A peeker reads on from the start of a body that is in memory, and adds what it reads to that.
+type peeker struct{ body *responseBody }
+
+func (r peeker) Read(p []byte) (int, error) {
+	n, err := r.body.readSource(p)
+	r.body.start.Write(p[:n])
+	return n, err
+}
+
 func (b *responseBody) Close() error {
-	defer b.cancel(nil)
+	defer b.attempt.cancel(nil)
 	if b.done != nil {
-		b.cancel(nil) // This ends a read ahead that is still waiting.
+		b.attempt.cancel(nil) // This ends a read ahead that is still waiting.
 	}
 	return b.source.Close()
 }
@@ -69,19 +101,17 @@ func (a *attempt) keep(resp *http.Response) {
 	a.response, resp.Request = resp, a.call.request
 	// The key is for a redirect, and for a caller that will submit the request again. The attempt's own request will
 	// not do, since its context ends with the body.
-	if a.call.state.Key() != "" {
+	if a.key != "" {
 		resp.Request = new(*a.call.request)
-		resp.Request.Header = a.request.Header
+		resp.Request.Header = withKeyInSight(a.request.Header)
 	}
 	if resp.Body == nil {
 		resp.Body = http.NoBody
 	}
 	// The body of a 101 is the connection itself. It must stay writable, and no longer depends on the context.
-	if resp.Body == http.NoBody || resp.StatusCode == http.StatusSwitchingProtocols {
-		a.cancel(nil)
-		return
+	if resp.Body != http.NoBody && resp.StatusCode != http.StatusSwitchingProtocols {
+		a.body.source, a.body.attempt, a.body.idle, resp.Body = resp.Body, a, a.call.state.Budget().IdleTimeout, &a.body
 	}
-	a.body.source, a.body.cancel, resp.Body = resp.Body, a.cancel, &a.body
 }
 
 // readAhead begins to read the attempt's response into memory, and returns its body. It returns nil if there is
@@ -95,7 +125,7 @@ func (a *attempt) readAhead() *responseBody {
 	go func() {
 		defer close(b.done)
 		// Asking for one byte more finds the end of a body that just fits.
-		_, b.err = io.CopyN(&b.start, b.source, drainLimit+1)
+		_, _ = io.CopyN(io.Discard, peeker{b}, int64(drainLimit+1-b.start.Len()))
 	}()
 	return b
 }

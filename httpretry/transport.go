@@ -3,7 +3,6 @@ package httpretry
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"net/http"
 	"sync/atomic"
 	"time"
@@ -21,29 +20,39 @@ import (
 // A body is sent again through GetBody. A request that has a body and no GetBody gets one attempt.
 //
 // An attempt's timeout covers the upload, and ends when the response's headers arrive. The caller can then read
-// the body for as long as its own context lasts. If retries end on a status, the caller gets that last response
-// and no error. If they end on a retryable failure of the network, the error holds a [*policy.Error].
+// the body for as long as its own context lasts, with no gap longer than IdleTimeout. If retries end on a status, the
+// caller gets that last response and no error. If they end on a retryable failure of the network, the error reads as
+// net/http's does, and holds a [*policy.Error].
 type Transport struct {
 	engine engine.Client
 	base   http.RoundTripper
-	hosts  memo.Map[*engine.DialFailures]
+	// check is the function of WithResponseCheck, or nil.
+	check          func(*http.Response) Verdict
+	withoutHeaders bool
+
+	hosts memo.Map[*host]
+	// firstHost is the name of the first host that was called.
+	firstHost atomic.Pointer[string]
 	// durableAcks says, for each URL that a Confirmed request has gone to, whether its last success was
 	// acknowledged as durable. One rule may cover many handlers, so a rule's answers prove nothing.
 	durableAcks memo.Map[*atomic.Bool]
 }
 
-// An Option configures a [Transport]. For the other settings of a [policy.Retrier], build the Transport on one.
-type Option interface{ forRetrier() policy.Option }
+// A host is what a Transport knows about one of the hosts that it calls.
+type host struct {
+	// retrier has a circuit breaker of its own, so that a dead host does not pause the calls to another.
+	retrier *policy.Retrier
+	dials   engine.DialFailures
+}
 
-type option struct{ policy.Option }
-
-func (o option) forRetrier() policy.Option { return o.Option }
-
-// WithLogger sends the decision log to logger. The default, and nil, is whatever slog.Default returns at the time.
-func WithLogger(logger *slog.Logger) Option { return option{policy.WithLogger(logger)} }
-
-// WithObserver adds an observer.
-func WithObserver(o policy.Observer) Option { return option{policy.WithObserver(o)} }
+// newHost lets the first host use the Retrier itself. Most Transports have no other, and it then shares its outages
+// with a Do on the same Retrier.
+func (t *Transport) newHost(name string) *host {
+	if t.firstHost.CompareAndSwap(nil, &name) || *t.firstHost.Load() == name {
+		return &host{retrier: t.engine.Retrier}
+	}
+	return &host{retrier: engine.WithOwnGate(t.engine.Retrier)}
+}
 
 // NewTransport returns a Transport for a [policy.Budget], a [*policy.Set] or a [*policy.Retrier]. It makes each
 // attempt through base, or through [http.DefaultTransport] if that is nil. base must not retry, and must pass on
@@ -51,21 +60,22 @@ func WithObserver(o policy.Observer) Option { return option{policy.WithObserver(
 //
 // A Transport that is built on a Retrier shares its policy, allowance, log and observers, as interceptor.New does.
 func NewTransport(p policy.Policy, base http.RoundTripper, opts ...Option) (*Transport, error) {
-	forRetrier := []policy.Option{policy.WithMethodCheck()}
+	if base == nil {
+		base = http.DefaultTransport
+	}
+	s := settings{transport: &Transport{base: base}, forRetrier: []policy.Option{policy.WithMethodCheck()}}
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("an Option is nil")
 		}
-		forRetrier = append(forRetrier, o.forRetrier())
+		o.apply(&s)
 	}
-	retrier, err := policy.NewRetrier(p, forRetrier...)
+	retrier, err := policy.NewRetrier(p, s.forRetrier...)
 	if err != nil {
 		return nil, err
 	}
-	if base == nil {
-		base = http.DefaultTransport
-	}
-	return &Transport{engine: engine.Client{Retrier: retrier}, base: base}, nil
+	s.transport.engine.Retrier = retrier
+	return s.transport, nil
 }
 
 // Update replaces the policy at once, as [policy.Retrier.Update] does. It lets policyfile.Watch reload a Transport.
@@ -88,8 +98,8 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.URL == nil {
 		return nil, errors.New("the request has no URL")
 	}
-	now := time.Now()
-	if err := engine.Begin(req.Context(), &c.state, &t.engine, c, c.describe(enclosing), now); err != nil {
+	c.host, c.start = t.hosts.Get(req.URL.Host, t.newHost), time.Now()
+	if err := engine.Begin(req.Context(), &c.state, &t.engine, c, c.describe(enclosing), c.start); err != nil {
 		return nil, err
 	}
 	defer c.end()
@@ -98,20 +108,15 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if c.state.Budget().HedgeAfter > 0 {
 		run = engine.Hedge[*attempt, *httpCall]
 	}
-	last, err := run(&c.state, c, now)
+	last, err := run(&c.state, c, c.start)
 	engine.Remember(&c.state, c, err)
 	// A caller that has stopped waiting gets the reason, since it could not read the body.
-	if last != nil && last.response != nil && (err == nil || req.Context().Err() == nil) {
+	if last != nil && last.response != nil && !last.undecided && (err == nil || req.Context().Err() == nil) {
 		return last.handOver(), nil
 	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		err = timeoutError{err}
+	// If the context ended during a wait, the last attempt's error is not why the call has ended.
+	if ended := req.Context().Err(); last != nil && (ended == nil || errors.Is(last.baseErr, ended) || errors.Is(last.baseErr, context.Cause(req.Context()))) {
+		return nil, forCaller(err, last.baseErr)
 	}
-	return nil, err
+	return nil, forCaller(err, nil)
 }
-
-// A timeoutError lets url.Error.Timeout see a timeout, since that method does not unwrap.
-type timeoutError struct{ error }
-
-func (e timeoutError) Timeout() bool { return true }
-func (e timeoutError) Unwrap() error { return e.error }

@@ -2,69 +2,88 @@ package httpretry
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/http/httptrace"
-	"regexp"
+	"strings"
 	"sync"
 )
 
-// A watch follows what net/http does with one attempt. It proves that a request never left, and it stops
-// net/http's own retries.
+// A watch follows what net/http does with one attempt, which may be to send it several times. When a connection
+// proves stale, net/http sends the request again on another:
 //
-// Those come when a connection breaks or a stream is reset before any response. net/http then sends a GET, or any
-// request with an Idempotency-Key, again on every idle connection that it has. Over HTTP/2 it does so for a POST
-// too, after a PROTOCOL_ERROR that does not prove that the request has not run. It has no setting to prevent either.
+//   - if nothing of it was written, or HTTP/2 says that the server has not processed it;
+//   - over HTTP/1.1, also if it is a GET or has a key, though the server may well have run it.
+//
+// The watch counts those sends, and proves that a request never left. It stops only the second kind, and only for a
+// request that must not be repeated.
 type watch struct {
-	hooks  httptrace.ClientTrace
-	cancel context.CancelCauseFunc
+	hooks httptrace.ClientTrace
+	// stop is nil unless the request needs that guard.
+	stop context.CancelCauseFunc
 
-	mu   sync.Mutex
-	conn net.Conn
-	// asked is set once net/http has begun to look for a connection.
-	asked bool
-	// sends counts the requests whose headers were written. There can be several, since a base transport may fetch
-	// a token or answer a challenge. unanswered says that the last has had no response.
-	sends      int
-	unanswered bool
-	blocked    bool
+	mu sync.Mutex
+	// target is the first address that net/http sought a connection to. strayed says that it has since sought another,
+	// as it does when the base transport fetches a token.
+	target  string
+	strayed bool
+	// conn is the latest connection. connected is false while net/http looks for the next.
+	conn              net.Conn
+	connected, reused bool
+	// sends counts the requests whose headers were written, and answers those whose response began. They are counted
+	// apart, since HTTP/2 may report the second before the first.
+	sends, answers int
+	// stale counts the unanswered sends on a pooled connection that net/http then replaced.
+	stale          int
+	http2, blocked bool
 }
 
-func (w *watch) trace(cancel context.CancelCauseFunc) *httptrace.ClientTrace {
-	w.cancel = cancel
+var errBroken = errors.New("the connection broke before any response")
+
+func (w *watch) trace(stop context.CancelCauseFunc) *httptrace.ClientTrace {
 	w.hooks = httptrace.ClientTrace{GetConn: w.getConn, GotConn: w.gotConn, WroteHeaders: w.wroteHeaders, GotFirstResponseByte: w.gotResponse}
+	if w.stop = stop; stop != nil {
+		w.hooks.WroteHeaderField = w.wroteField
+	}
 	return &w.hooks
 }
 
-func (w *watch) getConn(string) {
+func (w *watch) getConn(target string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.asked = true
-	w.blockResend()
+	if w.target == "" {
+		w.target = target
+	}
+	w.connected, w.strayed = false, w.strayed || target != w.target
+	if w.stop != nil && w.sends > w.answers && !w.http2 {
+		w.blocked = true
+		w.stop(errBroken)
+	}
 }
 
 func (w *watch) gotConn(info httptrace.GotConnInfo) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.conn = info.Conn
-	w.blockResend()
+	if w.reused && info.Conn != w.conn && w.sends-w.answers > w.stale {
+		w.stale++
+	}
+	w.conn, w.connected, w.reused = info.Conn, true, info.Reused
 }
 
-// blockResend needs mu.
-func (w *watch) blockResend() {
-	if w.unanswered {
-		w.blocked = true
-		w.cancel(errBroken)
-	}
+// wroteField tells the protocols apart, since only HTTP/2 has fields whose names begin with a colon.
+func (w *watch) wroteField(name string, _ []string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.http2 = w.http2 || strings.HasPrefix(name, ":")
 }
 
 func (w *watch) wroteHeaders() {
 	w.mu.Lock()
 	blocked, conn := w.blocked, w.conn
 	w.sends++
-	w.unanswered = true
 	w.mu.Unlock()
-	// HTTP/2 looks at the context before it writes, and so never gets here once it is blocked. HTTP/1.1 does not
-	// look. But its connection is this request's alone, and the end of the headers is still in its buffer.
+	// HTTP/1.1 does not look at the context before it writes. But its connection is this request's alone, and the
+	// end of the headers is still in its buffer.
 	if blocked && conn != nil {
 		_ = conn.Close()
 	}
@@ -73,38 +92,33 @@ func (w *watch) wroteHeaders() {
 func (w *watch) gotResponse() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.unanswered = false
+	w.answers++
 }
 
-// neverConnected is proof that nothing was sent. A base transport that ignores httptrace gives no such proof,
-// since it never says that it is looking for a connection.
-func (w *watch) neverConnected() bool {
+// neverSent is proof that no server has run the request. A base transport that ignores httptrace gives no such proof,
+// since it never says that it is looking for a connection. sentOnce says that the request is one which net/http sends
+// again only if it has not run, so that its looking for another connection clears the earlier ones.
+func (w *watch) neverSent(sentOnce bool) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.asked && w.conn == nil && w.sends == 0
+	if w.target == "" || w.connected {
+		return false
+	}
+	return w.conn == nil && w.sends == 0 || sentOnce && w.answers == 0 && !w.blocked && !w.strayed
 }
 
-// cannotResend begins net/http's error for a request that it would send again, if it had a way to get the body.
-const cannotResend = `^http2: Transport: cannot retry err \[`
-
-var (
-	cannotResendText = regexp.MustCompile(cannotResend + `(.*)\] after `)
-	// turnedAwayText has the causes for which HTTP/2 promises that the server has not processed the stream.
-	turnedAwayText = regexp.MustCompile(cannotResend + `(http2: Transport received Server's graceful shutdown GOAWAY|stream error: stream ID \d+; REFUSED_STREAM)`)
-)
-
-// turnedAway reports whether an attempt that failed with err is as good as never sent.
-func (w *watch) turnedAway(err error) bool {
+// unanswered returns the number of sends that got no response, and how many of them a stale connection may explain.
+func (w *watch) unanswered() (sends, stale int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return (w.sends == 0 || w.sends == 1 && w.unanswered) && turnedAwayText.MatchString(err.Error())
+	return w.sends - w.answers, w.stale
 }
 
-// peer returns the server that the attempt went to, or nil.
+// peer returns the server that the attempt last went to, or nil if it has no connection.
 func (w *watch) peer() net.Addr {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.conn == nil {
+	if w.conn == nil || !w.connected {
 		return nil
 	}
 	return w.conn.RemoteAddr()
