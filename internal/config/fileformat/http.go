@@ -27,7 +27,7 @@ func readStatuses(v document.Value) ([]int, bool) {
 		text, read := item.Text()
 		first, last, valid := parseStatuses(text)
 		if read && !valid {
-			item.Errorf("%s takes HTTP statuses from 400 to 599, such as 503 or 502-504, not %q", v.Name, text)
+			item.Errorf("%s takes HTTP statuses from 400 to 599, such as 503, 502-504 or 5xx, not %q", v.Name, text)
 		}
 		ok = ok && valid
 		for status := first; valid && status <= last; status++ {
@@ -39,7 +39,14 @@ func readStatuses(v document.Value) ([]int, bool) {
 	return list, ok
 }
 
+// parseStatuses reads one status, a range such as 502-504, or a class such as 5xx.
 func parseStatuses(text string) (first, last int, ok bool) {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "4xx":
+		return 400, 499, true
+	case "5xx":
+		return 500, 599, true
+	}
 	from, to, isRange := strings.Cut(text, "-")
 	if !isRange {
 		to = from
