@@ -1,8 +1,7 @@
 package policy
 
 import (
-	"path"
-	"slices"
+	"cmp"
 	"strings"
 
 	"github.com/retrybudget/retrybudget/internal/wire"
@@ -21,55 +20,53 @@ func (s *Set) LookupHTTP(callPath CallPath, method, urlPath string) Budget {
 	return *s.lookupHTTP(callPath, Request{Method: method, Path: urlPath})
 }
 
-// A route holds the budgets for one name of a request, by call path.
-type route struct{ withoutKey, withKey []Budget }
+// A route is all that an HTTP request's budget depends on. It holds nothing of the request's URL but the name of a
+// known RPC, so a Set has a limited number of routes, whatever paths it is asked about.
+type route struct {
+	verb, name string
+	given      *Budget
+	safety     Safety
+	longLived  bool
+}
 
 func (s *Set) lookupHTTP(callPath CallPath, req Request) *Budget {
-	verb := match.KnownVerb(req.Method)
-	r := s.routes.Get(verb+" "+s.rulePath(verb, req.Path), s.resolveRoute)
-	if req.HasKey {
-		return s.onPath(callPath, r.withKey)
+	r := s.routeOf(callPath, req, "")
+	if b, ok := s.routes.Load(r); ok {
+		return b.(*Budget)
 	}
-	return s.onPath(callPath, r.withoutKey)
+	r.name = strings.Clone(r.name) // The name of an RPC is part of a URL, which the Set must not keep alive.
+	b := s.withDefaults(*r.given, httpDependency)
+	b.Method, b.Safety, b.LongLived = r.verb+" "+r.name, r.safety, r.longLived
+	if b.RetryStatuses == nil {
+		b.RetryStatuses = defaultRetryStatuses
+	}
+	stored, _ := s.routes.LoadOrStore(r, &b)
+	return stored.(*Budget)
 }
 
-// rulePath returns the path of the most specific rule for a request, on any call path. It matches the same rules
-// as the request's own path does, but there are few of them, and they hold no user's data.
-func (s *Set) rulePath(verb, urlPath string) string {
-	// A server takes /public/../charges for /charges, so such a path must not borrow the Safety of /public.
-	if strings.Contains(urlPath, "/.") || strings.Contains(urlPath, "//") || !strings.HasPrefix(urlPath, "/") {
-		clean := path.Clean("/" + urlPath)
-		if strings.HasSuffix(urlPath, "/") && clean != "/" {
-			clean += "/"
-		}
-		urlPath = clean
-	}
-	// Connect sends RPCs to the names of their methods, whose protos may say that they are idempotent.
+// routeOf matches a request against the rules. escapedPath is its path as it is sent, or empty if that is not known.
+func (s *Set) routeOf(callPath CallPath, req Request, escapedPath string) route {
+	verb, urlPath := match.KnownVerb(req.Method), match.CleanPath(req.Path)
+	// The budget with no Method matches every request, so there is at least one rule. The buffer stays on the stack.
+	rules := s.index.Find(make([]*match.Rule, 0, 32), verb, urlPath, escapedPath)
+
+	// The most specific rule on any call path names the request.
+	r, byProto := route{verb: verb, name: rules[0].Path}, false
 	if descriptor.Method(urlPath) != nil {
-		return urlPath
+		// Connect sends RPCs to the names of their methods, whose protos may say that they are idempotent.
+		r.name, byProto = urlPath, descriptor.Idempotent(urlPath)
+	} else if r.name == "" || r.name == "*" {
+		r.name = "/*"
 	}
-	// Every path begins with a slash by now, so a rule for "*" says no more of it than one for "/*".
-	if found := s.index.Find(verb, urlPath); found != "" && found != "*" {
-		return found
-	}
-	return "/*"
-}
 
-func (s *Set) resolveRoute(name string) route {
-	verb, rulePath := match.SplitHTTP(name)
-	r := route{withoutKey: s.budgetsFor(name, httpDependency)}
-	for i := range r.withoutKey {
-		r.withoutKey[i].Method = name
-		if r.withoutKey[i].RetryStatuses == nil {
-			r.withoutKey[i].RetryStatuses = defaultRetryStatuses
-		}
+	callPath = s.paths[s.pathIndex(callPath)]
+	for _, matched := range rules {
+		rule := s.rules[matched.Pattern]
+		r.given, r.longLived = cmp.Or(r.given, rule.byPath[callPath]), r.longLived || rule.longLived
 	}
-	r.withKey = slices.Clone(r.withoutKey)
-	for i := range r.withKey {
-		declared, byProto := r.withKey[i].Safety, descriptor.Idempotent(rulePath)
-		r.withoutKey[i].Safety = match.HTTPSafety(verb, declared, byProto, s.shared.DefaultSafety, false)
-		r.withKey[i].Safety = match.HTTPSafety(verb, declared, byProto, s.shared.DefaultSafety, true)
-	}
+	fallback := match.HTTPSafety(verb, "", byProto, s.shared.DefaultSafety, req.HasKey)
+	declared, _ := match.DeclaredSafety(rules, fallback, func(pattern string) Safety { return s.rules[pattern].safety })
+	r.safety = cmp.Or(declared, fallback)
 	return r
 }
 

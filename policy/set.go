@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health/allowance"
@@ -26,6 +27,11 @@ type Policy interface {
 // pattern that matches, else the one with no Method. Safety and LongLived describe the method, so
 // they are taken from all call paths: the most specific Safety that is set, and LongLived if any
 // matching budget has it.
+//
+// The path of an HTTP rule may have the wildcards of [net/http.ServeMux]: {name}, {name...} and {$}.
+// Paths are compared from the left, where a literal beats {name}, which beats "*" and {name...}.
+// So "POST /a/b/*" gives /a/b/c its budget even if there is also "POST /a/{id}/c". Since neither of
+// those covers the other, the second can still make the request's Safety stricter, but never laxer.
 type Set struct {
 	budgets []Budget
 	paths   []CallPath
@@ -37,7 +43,8 @@ type Set struct {
 	// shared holds the fields that belong to the dependency as a whole.
 	shared   Budget
 	resolved memo.Map[[]Budget]
-	routes   memo.Map[route]
+	// routes maps each route that an HTTP request has taken to its *Budget.
+	routes sync.Map
 }
 
 // A rule is what the set says about one value of Budget.Method.
@@ -78,10 +85,12 @@ func (s *Set) add(b *Budget) error {
 	if err := b.Validate(); err != nil {
 		return err
 	}
+	if earlier := s.index.Add(b.Method); earlier != b.Method {
+		return fmt.Errorf("it matches the same requests as %s in an earlier budget; join the two, or on different call paths spell them alike", earlier)
+	}
 	r := s.rules[b.Method]
 	if r.byPath == nil {
 		r.byPath = make(map[CallPath]*Budget)
-		s.index.Add(b.Method)
 	}
 	if r.byPath[b.CallPath] != nil {
 		return errors.New("an earlier budget has the same CallPath and Method")
@@ -141,7 +150,7 @@ func cloneBudgets(budgets []Budget) []Budget {
 func (s *Set) Lookup(path CallPath, method string) Budget { return *s.lookup(path, method) }
 
 func (s *Set) lookup(path CallPath, method string) *Budget {
-	return s.onPath(path, s.resolved.Get(method, s.resolve))
+	return &s.resolved.Get(method, s.resolve)[s.pathIndex(path)]
 }
 
 func (s *Set) lookupRequest(path CallPath, req Request) *Budget {
@@ -151,9 +160,8 @@ func (s *Set) lookupRequest(path CallPath, req Request) *Budget {
 	return s.lookup(path, req.Method)
 }
 
-func (s *Set) onPath(path CallPath, budgets []Budget) *Budget {
-	return &budgets[max(slices.Index(s.paths, path), 0)]
-}
+// pathIndex returns the place of path in s.paths, or that of the default if the set has no such call path.
+func (s *Set) pathIndex(path CallPath) int { return max(slices.Index(s.paths, path), 0) }
 
 // resolve returns the method's budget on each call path.
 func (s *Set) resolve(method string) []Budget {
@@ -164,33 +172,30 @@ func (s *Set) resolve(method string) []Budget {
 	service, _ := descriptor.Split(method)
 	service = strings.Clone(service[:min(len(service), descriptor.MaxName)]) // The memo must not keep a long name alive.
 
-	budgets := s.budgetsFor(s.ruleName(method), service)
-	for i, b := range budgets {
-		budgets[i].Safety = match.Safety(b.Safety, descriptor.Idempotent(method), byDefault)
-	}
-	return budgets
-}
-
-// budgetsFor returns what the rules say of name on each call path, with every default filled in but Safety's.
-func (s *Set) budgetsFor(name, defaultDependency string) []Budget {
-	safety, _ := match.MostSpecific(name, func(pattern string) Safety { return s.rules[pattern].safety })
+	name := s.ruleName(method)
+	declared, _ := match.MostSpecific(name, func(pattern string) Safety { return s.rules[pattern].safety })
 	longLived, _ := match.MostSpecific(name, func(pattern string) bool { return s.rules[pattern].longLived })
 	budgets := make([]Budget, len(s.paths))
 	for i, path := range s.paths {
 		given, _ := match.MostSpecific(name, func(pattern string) *Budget { return s.rules[pattern].byPath[path] })
-		b := *given
-		b.Dependency = cmp.Or(s.shared.Dependency, defaultDependency)
-		b.Safety, b.LongLived, b.RetriesOff = safety, longLived, s.shared.RetriesOff
-		b.DefaultSafety = match.Safety("", false, s.shared.DefaultSafety)
-		b.Criticality = cmp.Or(b.Criticality, Medium)
-		b.Factor = cmp.Or(b.Factor, clock.DefaultFactor)
-		b.RetryOn = b.retryOn()
-		b.ReplayBytes = cmp.Or(b.ReplayBytes, 1<<20)
-		b.ClientReplayBytes = cmp.Or(s.shared.ClientReplayBytes, 64<<20)
-		b.Allowance = Allowance(allowance.Settings(s.shared.Allowance).WithDefaults())
-		budgets[i] = b
+		budgets[i] = s.withDefaults(*given, service)
+		budgets[i].Safety, budgets[i].LongLived = match.Safety(declared, descriptor.Idempotent(method), byDefault), longLived
 	}
 	return budgets
+}
+
+// withDefaults fills in the fields that belong to the whole dependency, and every default but Safety's.
+func (s *Set) withDefaults(b Budget, defaultDependency string) Budget {
+	b.Dependency = cmp.Or(s.shared.Dependency, defaultDependency)
+	b.RetriesOff = s.shared.RetriesOff
+	b.DefaultSafety = match.Safety("", false, s.shared.DefaultSafety)
+	b.Criticality = cmp.Or(b.Criticality, Medium)
+	b.Factor = cmp.Or(b.Factor, clock.DefaultFactor)
+	b.RetryOn = b.retryOn()
+	b.ReplayBytes = cmp.Or(b.ReplayBytes, 1<<20)
+	b.ClientReplayBytes = cmp.Or(s.shared.ClientReplayBytes, 64<<20)
+	b.Allowance = Allowance(allowance.Settings(s.shared.Allowance).WithDefaults())
+	return b
 }
 
 // ruleName returns method in the form that rules are matched against.

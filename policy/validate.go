@@ -26,7 +26,9 @@ const (
 // Validate returns an error that names each field that is wrong, or nil.
 func (b Budget) Validate() error {
 	var c checks
-	c.need(b.Method == "" || match.Valid(b.Method),
+	wildcardErr := match.CheckWildcards(b.Method)
+	c.need(wildcardErr == nil, "Method", "%q is malformed: %v", b.Method, wildcardErr)
+	c.need(b.Method == "" || match.Valid(b.Method) || wildcardErr != nil,
 		"Method", "must be /pkg.Service/Method, or the start of one and then *, or for HTTP like POST /v1/orders/*, not %q", b.Method)
 	c.need(slices.Contains([]Criticality{"", Low, Medium, High}, b.Criticality),
 		"Criticality", "must be low, medium or high, not %q", b.Criticality)

@@ -95,7 +95,7 @@ func (c *catalog) require(pattern string, report *document.Report, line int) {
 		return
 	}
 	// If any method matches, the first one at or after the pattern's prefix does.
-	prefix := strings.TrimSuffix(pattern, "*")
+	prefix, _, _ := strings.Cut(strings.TrimSuffix(pattern, "*"), "{")
 	i, _ := slices.BinarySearchFunc(c.sorted, prefix, func(m fileformat.Method, prefix string) int { return strings.Compare(m.Name, prefix) })
 	if i < len(c.sorted) && match.Covers(pattern, c.sorted[i].Name) || report.Full() {
 		return

@@ -122,6 +122,7 @@ func (x explanation) remarks(r explainResult) []string {
 	add(x.WorstCase.Hedged && isHTTP, "Only requests with no body are hedged.")
 	add(b.MaxPause > 0, fmt.Sprintf("While the dependency is down, a call may also pause, for up to %v of its total.", min(b.MaxPause, b.Total)))
 	add(b.LongLived && b.IdleTimeout == 0, "Long-lived: a stream that has opened waits for its first response with no timeout.")
-	add(b.IdleTimeout > 0, fmt.Sprintf("A stream's attempt ends if its caller waits %v for one message.", b.IdleTimeout))
+	add(b.IdleTimeout > 0 && isHTTP, fmt.Sprintf("Reading a response's body fails if the caller waits %v for more of it.", b.IdleTimeout))
+	add(b.IdleTimeout > 0 && !isHTTP, fmt.Sprintf("A stream's attempt ends if its caller waits %v for one message.", b.IdleTimeout))
 	return remarks
 }

@@ -76,6 +76,8 @@ func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 			"FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE, UNIMPLEMENTED, INTERNAL, UNAVAILABLE, DATA_LOSS, UNAUTHENTICATED]",
 		`{"*": {}, /*: {}, /a.*: {}, /a.B/*: {}, /a.B/C*: {}, /a.B/C: {}}`, "{/a.B: {}}", "{/a.*/C: {}}",
 		"[408, 502-504, 599]", "[399]", "[600]", "[5xx]", "{POST /v1/a: {}, ANY /v1/a/*: {}, GET /*: {}}", "{SEND /a: {}}", `{"GET /a?b": {}}`,
+		"[4XX, 5Xx]", "[3xx]", "[50x]", "[4xx-5xx]", `{"GET /a/{id}/b": {}, "GET /{é}/b*": {}, "GET /{a}*": {}, "GET /a/{r...}": {}, "GET /{$}": {}}`,
+		`{"GET /a{id}": {}}`, `{"GET /{id}a": {}}`, `{"GET /{}": {}}`, `{"GET /{1}": {}}`, `{"GET /{r...}/a": {}}`, `{"GET /{$}*": {}}`,
 	}
 	// The loader also takes a number for a name, and one code for a list.
 	lenient := regexp.MustCompile(`^(dependency: ([-\d.]+|true)|retryOn: \d)$`)

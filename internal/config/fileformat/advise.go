@@ -1,6 +1,7 @@
 package fileformat
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -43,12 +44,8 @@ func (f *File) Advise(methods []Method, report *document.Report) {
 
 // effectiveSafety returns the safety that a method gets.
 func (d *Dependency) effectiveSafety(m Method) policy.Safety {
-	declared, _ := d.safetyOf(m.Name)
-	byDefault, _ := d.defaultSafety()
-	if verb, _ := match.SplitHTTP(m.Name); verb != "" {
-		return match.HTTPSafety(verb, declared, m.Idempotent, byDefault, false)
-	}
-	return match.Safety(declared, m.Idempotent, byDefault)
+	declared, _ := d.safetyOfMethod(m)
+	return cmp.Or(declared, d.fallbackSafety(m))
 }
 
 // adviseOnSafety warns of the writes that would be retried although nobody has thought about them.
@@ -58,7 +55,7 @@ func (d *Dependency) adviseOnSafety(methods []Method, report *document.Report) {
 	sweeping := make(map[int][]string) // by the line that makes them idempotent
 	for _, m := range methods {
 		declared, pattern := d.safetyOf(m.Name)
-		retried := slices.ContainsFunc(d.Entries, func(e *Entry) bool { return place{d, e, e.governing(m.Name)}.budget().MaxAttempts > 1 })
+		retried := slices.ContainsFunc(d.Entries, func(e *Entry) bool { return d.governing(e, m.Name).budget().MaxAttempts > 1 })
 		switch byDefault := d.shared[""][defaultSafety]; {
 		case m.Idempotent, !retried:
 		case declared == "" && stated == "":

@@ -101,7 +101,7 @@ var (
 	limitFields  = []*field{maxAttempts, total, timeout}
 	timingFields = []*field{maxAttempts, timeout, total, baseDelay, maxDelay, factor, shrinkDelays, hedgeAfter}
 	// grpcFields mean nothing for an HTTP request.
-	grpcFields = []*field{retryOn, exhaustedNeedsHint, longLived, idleTimeout, replayBytes, clientReplayBytes}
+	grpcFields = []*field{retryOn, exhaustedNeedsHint, longLived, replayBytes, clientReplayBytes}
 )
 
 func define[T any](name, goName string, s scope, k kind[T], at func(*budget) *T) *field {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
+	"github.com/retrybudget/retrybudget/internal/wire/match"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -23,6 +24,8 @@ type Dependency struct {
 
 	// shared holds the settings that reach across call paths, by pattern. The entries' own are under "".
 	shared map[string]settings
+	// index holds the patterns of all the entries.
+	index match.Index
 }
 
 // An Entry is one item of the budgets list. Its own settings are a Rule with no pattern.

@@ -80,10 +80,14 @@ func httpPattern(verb, path string) (string, error) {
 	if strings.Contains(path, "://") {
 		return "", fmt.Errorf("%q is a URL; write only its path, as in %s /v1/orders", path, verb)
 	}
-	if pattern := verb + " /" + strings.TrimPrefix(path, "/"); match.Valid(pattern) {
-		return pattern, nil
+	pattern := verb + " /" + strings.TrimPrefix(path, "/")
+	if err := match.CheckWildcards(pattern); err != nil {
+		return "", fmt.Errorf("malformed path %q; %w", path, err)
 	}
-	return "", fmt.Errorf("malformed path %q; write a whole path, or the start of one and then *, with no query, escape or placeholder", path)
+	if !match.Valid(pattern) {
+		return "", fmt.Errorf("malformed path %q; write a whole path, or the start of one and then *, with no query or escape, and {name} for any one segment", path)
+	}
+	return pattern, nil
 }
 
 // checkProtocol catches a setting that an HTTP rule would silently ignore.

@@ -10,6 +10,7 @@ import (
 
 // resolve turns a dependency's entries into its Set.
 func (p *parser) resolve(d *Dependency) {
+	p.index(d)
 	for at := range d.places() {
 		p.share(d, at.rule)
 	}
@@ -42,6 +43,19 @@ func (d *Dependency) places() iter.Seq[place] {
 	}
 }
 
+// index fills d.index, and reports the rules that differ from an earlier one only in their spelling.
+func (p *parser) index(d *Dependency) {
+	lines := make(map[string]int)
+	for at := range d.places() {
+		r := at.rule
+		if earlier := d.index.Add(r.Pattern); earlier != r.Pattern {
+			p.report.Errorf(r.Line, "%s matches the same requests as %s on line %d; join the two, or on different call paths spell them alike",
+				r.Pattern, earlier, lines[earlier])
+		}
+		lines[r.Pattern] = r.Line
+	}
+}
+
 // share notes the settings of r that hold on all call paths, where they must agree.
 func (p *parser) share(d *Dependency, r *Rule) {
 	for _, f := range allFields {
@@ -62,15 +76,40 @@ func (p *parser) share(d *Dependency, r *Rule) {
 	}
 }
 
-// safetyOf returns the most specific safety that covers pattern, and the pattern that it was given for.
+// safetyOf returns the safety that the rules give pattern, if any, and the pattern that it was given for.
 func (d *Dependency) safetyOf(pattern string) (policy.Safety, string) {
-	return match.MostSpecific(pattern, func(wider string) policy.Safety { return d.shared[wider].budget(safety).Safety })
+	return d.safetyOfMethod(Method{Name: pattern})
+}
+
+// safetyOfMethod is safetyOf for a method whose proto may be known.
+func (d *Dependency) safetyOfMethod(m Method) (policy.Safety, string) {
+	return match.DeclaredSafety(d.index.Covering(m.Name), d.fallbackSafety(m), func(wider string) policy.Safety {
+		return d.shared[wider].budget(safety).Safety
+	})
+}
+
+// fallbackSafety returns the safety that a method gets if no rule gives it one.
+func (d *Dependency) fallbackSafety(m Method) policy.Safety {
+	byDefault, _ := d.defaultSafety()
+	if verb, _ := match.SplitHTTP(m.Name); verb != "" {
+		return match.HTTPSafety(verb, "", m.Idempotent, byDefault, false)
+	}
+	return match.Safety("", m.Idempotent, byDefault)
 }
 
 // longLivedBy returns the pattern that makes pattern long-lived, if any does.
 func (d *Dependency) longLivedBy(pattern string) (string, bool) {
-	is, wider := match.MostSpecific(pattern, func(wider string) bool { return d.shared[wider].budget(longLived).LongLived })
-	return wider, is
+	return d.mostSpecific(pattern, func(wider string) bool { return d.shared[wider].budget(longLived).LongLived })
+}
+
+// mostSpecific returns the most specific of the dependency's patterns that covers name and is wanted, if any is.
+func (d *Dependency) mostSpecific(name string, wanted func(pattern string) bool) (string, bool) {
+	for _, r := range d.index.Covering(name) {
+		if wanted(r.Pattern) {
+			return r.Pattern, true
+		}
+	}
+	return "", false
 }
 
 // A place is a rule with all that surrounds it. The rule may be the entry's own.

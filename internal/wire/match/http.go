@@ -8,7 +8,7 @@ import (
 )
 
 // This file holds the patterns for HTTP requests: a method, a space, and a path or the start of one and then "*".
-// To keep it apart from a gRPC method, the code calls an HTTP method a verb.
+// The path may have wildcards. To keep it apart from a gRPC method, the code calls an HTTP method a verb.
 
 const (
 	// AnyVerb in a pattern matches every verb.
@@ -23,12 +23,13 @@ var (
 	Verbs = slices.Concat(idempotentVerbs, []string{"POST", "PATCH", "TRACE", "CONNECT", AnyVerb})
 )
 
-// validPath refuses a query, an escape and a router's placeholder, which would never match.
-var validPath = regexp.MustCompile(`^/[^\pZ\pC*?#%{}<>]*\*?$`)
+// validPath refuses a query, an escape and a placeholder such as <id>, which would never match.
+var validPath = regexp.MustCompile(`^/[^\pZ\pC*?#%<>]*\*?$`)
 
 func validHTTP(pattern string) bool {
 	verb, path := SplitHTTP(pattern)
-	return slices.Contains(Verbs, verb) && validPath.MatchString(path) && !strings.Contains(path, "/:") && !strings.Contains(path, "//")
+	return slices.Contains(Verbs, verb) && validPath.MatchString(path) && CheckWildcards(pattern) == nil &&
+		!strings.Contains(path, "/:") && !strings.Contains(path, "//")
 }
 
 // SplitHTTP parts an HTTP pattern, or a request's name. Any other name has no verb, and is all path.

@@ -1,92 +1,82 @@
 package match
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 )
 
-// An Index finds the most specific pattern for an HTTP request. It is a radix tree of the patterns' paths, so a
-// search takes time for the length of the request's path, and not for the number of patterns.
+// An Index finds the rules for a request. A search follows only the branches of a tree that fit the request's path,
+// so rules for other paths cost it nothing.
 // The zero value is empty. Once the last pattern has been added, it is safe for concurrent use.
-type Index struct{ root node }
-
-// A node stands for the path that the labels spell from the root down to it.
-type node struct {
-	label string
-	// firsts holds the first byte of each child's label, in the order of children. No two are the same.
-	firsts   string
-	children []*node
-	// whole holds the patterns for this very path, and prefix those for this path followed by "*".
-	whole, prefix patterns
+type Index struct {
+	// The patterns with braces have a tree of their own, since only they keep an escaped slash inside its segment.
+	plain, braced node
+	// spellings holds each pattern under its verb and its shape.
+	spellings map[string]string
 }
 
-// patterns are those that have the same path, and differ only in their verbs.
-type patterns struct {
-	path  string
-	verbs []string
+// A Rule is a pattern in an Index.
+type Rule struct {
+	// Pattern is as the user wrote it, and Path is the part after its verb.
+	Pattern, Path string
+
+	verb  string
+	shape shape
 }
 
-func (p *patterns) cover(verb string) bool {
-	return slices.ContainsFunc(p.verbs, func(v string) bool { return v == verb || v == AnyVerb || v == "" })
-}
-
-// Add takes in a pattern that is Valid. It ignores the empty pattern, which has no path.
-func (x *Index) Add(pattern string) {
-	if pattern == "" {
-		return
-	}
+// Add takes in a pattern that is Valid or empty, and returns it. If the index already has a pattern that differs
+// at most in spelling, as "GET /{a}" does from "GET /{b}", Add changes nothing and returns that one.
+func (x *Index) Add(pattern string) string {
 	verb, path := SplitHTTP(pattern)
-	rest, wildcard := strings.CutSuffix(path, "*")
-	n := &x.root
-	for rest != "" {
-		n = n.grow(rest)
-		rest = rest[len(n.label):]
+	key := verb + " " + string(shapeOf(path))
+	if earlier, ok := x.spellings[key]; ok {
+		return earlier
 	}
-	p := &n.whole
-	if wildcard {
-		p = &n.prefix
+	if x.spellings == nil {
+		x.spellings = make(map[string]string)
 	}
-	p.path, p.verbs = path, append(p.verbs, verb)
+	x.spellings[key] = pattern
+	tree := &x.plain
+	if strings.Contains(path, "{") {
+		tree = &x.braced
+	}
+	tree.add(&Rule{Pattern: pattern, Path: path, verb: verb, shape: shapeOf(cmp.Or(path, "*"))})
+	return pattern
 }
 
-// grow returns the child whose label is the start of rest, and makes one if there is none.
-func (n *node) grow(rest string) *node {
-	i := strings.IndexByte(n.firsts, rest[0])
-	if i < 0 {
-		child := &node{label: rest}
-		n.firsts, n.children = n.firsts+rest[:1], append(n.children, child)
-		return child
-	}
-	child, shared := n.children[i], 0
-	for shared < min(len(rest), len(child.label)) && rest[shared] == child.label[shared] {
-		shared++
-	}
-	// If the child is "orders" and rest is "organs", a new node "or" takes its place, with "ders" beneath it.
-	if shared < len(child.label) {
-		child.label = child.label[shared:]
-		n.children[i] = &node{label: rest[:shared], firsts: child.label[:1], children: []*node{child}}
-	}
-	return n.children[i]
+// Find returns the rules that match a request, the most specific first. It uses the memory of buffer, so that a
+// caller need not allocate. path is decoded, and has been through CleanPath. escapedPath is the path as it is sent,
+// and may be empty if it has no escaped slash.
+func (x *Index) Find(buffer []*Rule, verb, path, escapedPath string) []*Rule {
+	rules := x.plain.collect(buffer[:0], verb, path)
+	rules = x.braced.collect(rules, verb, hideEscapedSlashes(path, escapedPath))
+	slices.SortFunc(rules, func(a, b *Rule) int {
+		return cmp.Or(a.shape.compare(b.shape), cmp.Compare(a.verbWidth(), b.verbWidth()))
+	})
+	return rules
 }
 
-// Find returns the path of the most specific pattern that matches a request, or "" if none does. That is the
-// request's whole path if a pattern has it, and otherwise the longest that ends in "*".
-func (x *Index) Find(verb, path string) string {
-	longest := ""
-	for n, rest := &x.root, path; ; rest = rest[len(n.label):] {
-		if n.prefix.cover(verb) {
-			longest = n.prefix.path
-		}
-		if rest == "" {
-			if n.whole.cover(verb) {
-				return n.whole.path
-			}
-			return longest
-		}
-		i := strings.IndexByte(n.firsts, rest[0])
-		if i < 0 || !strings.HasPrefix(rest, n.children[i].label) {
-			return longest
-		}
-		n = n.children[i]
+// Covering returns the rules that match all that name does, the most specific first. name is a method or a pattern.
+func (x *Index) Covering(name string) []*Rule {
+	verb, path := SplitHTTP(name)
+	s := shapeOf(path)
+	// Read as a path, a shape is one of the requests that it matches. Some rules match that one, but not all the others.
+	return slices.DeleteFunc(x.Find(nil, verb, string(s), ""), func(r *Rule) bool {
+		return !r.shape.covers(s) || name == "" && r.Pattern != ""
+	})
+}
+
+// verbWidth orders the rules that have the same shape.
+func (r *Rule) verbWidth() int {
+	switch {
+	case r.Pattern == "":
+		return 3
+	case r.verb == "":
+		return 2
+	case r.verb == AnyVerb:
+		return 1
+	default:
+		return 0
 	}
 }

@@ -2,7 +2,7 @@
 // and the tools that check policy files both use it, so that they cannot disagree.
 //
 // A pattern is a full method name, "/pkg.Service/Method", or the start of one followed by "*".
-// For HTTP a verb comes first, and a pattern with none matches the paths of all verbs.
+// For HTTP a verb comes first, and the path may have wildcards. A pattern with no verb matches the paths of all verbs.
 // The empty pattern stands for the budget that has no Method, which covers everything.
 package match
 
@@ -20,26 +20,21 @@ func Valid(pattern string) bool { return validPattern.MatchString(pattern) || va
 
 // Covers reports whether pattern matches method.
 func Covers(pattern, method string) bool {
-	prefix, wildcard := strings.CutSuffix(pattern, "*")
-	return pattern == "" || pattern == method || wildcard && strings.HasPrefix(method, prefix)
+	return pattern == "" || shapeOf(pattern).covers(shape(method))
 }
 
-// Covering yields name, which is a method or a pattern, and then each pattern that matches all that name
-// does. The most specific comes first, and the empty pattern last. For HTTP the longer path is the more specific,
-// and only then does the verb count.
+// Covering yields name, which is a gRPC method or pattern, and then each pattern that matches all that name
+// does. The most specific comes first, and the empty pattern last. HTTP needs an Index instead, since too many
+// patterns with wildcards could cover a path to list them all.
 func Covering(name string) iter.Seq[string] {
 	return func(yield func(string) bool) {
-		verb, whole := SplitHTTP(name)
-		withVerbs := func(path string) bool {
-			return (verb == "" || yield(verb+" "+path) && yield(AnyVerb+" "+path)) && yield(path)
-		}
-		prefix, wildcard := strings.CutSuffix(whole, "*")
+		prefix, isPrefix := strings.CutSuffix(name, "*")
 		if name != "" {
-			if !wildcard && !withVerbs(whole) {
+			if !isPrefix && !yield(name) {
 				return
 			}
 			for n := len(prefix); n >= 0; n-- {
-				if !withVerbs(prefix[:n] + "*") {
+				if !yield(prefix[:n] + "*") {
 					return
 				}
 			}
