@@ -105,7 +105,8 @@ func (c *httpCall) mustBeSentOnce() bool {
 	if !isMarked(c.request.Header) {
 		return true
 	}
-	withKey := policy.Request{Method: c.request.Method, Path: cmp.Or(c.request.URL.Path, "/"), HasKey: true}
+	withKey := c.forPolicy()
+	withKey.HasKey = true
 	return c.host.retrier.Begin(c.request.Context(), withKey, c.start).Budget().Safety == policy.Unsafe
 }
 

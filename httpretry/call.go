@@ -36,12 +36,22 @@ type httpCall struct {
 	mayBeRunning atomic.Bool
 }
 
+// forPolicy returns what chooses the request's budget, apart from its key.
+func (c *httpCall) forPolicy() policy.Request {
+	req := c.request
+	// Bodies from GetBody may share one file, so only requests with no body are hedged.
+	r := policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()}
+	if req.URL.RawPath != "" {
+		r.EscapedPath = req.URL.EscapedPath()
+	}
+	return r
+}
+
 // describe tells the engine about the request. enclosing is the attempt whose context it has, or nil.
 func (c *httpCall) describe(enclosing *attempt) engine.Request {
 	req, ctx := c.request, c.request.Context()
 	r := engine.Request{
-		// Bodies from GetBody may share one file, so only requests with no body are hedged.
-		Request:          policy.Request{Method: cmp.Or(req.Method, http.MethodGet), Path: cmp.Or(req.URL.Path, "/"), Concurrent: !c.body.exists()},
+		Request:          c.forPolicy(),
 		KeyInvitesResend: !c.body.exists(),
 		KeyOnlyIfKeyed:   c.transport.withoutHeaders,
 		Retrier:          c.host.retrier,

@@ -45,7 +45,7 @@ func attempts(n int) func(*policy.Budget) { return func(b *policy.Budget) { b.Ma
 func TestWhichRequestsAreRetried(t *testing.T) {
 	set := setOf(t, map[string]func(*policy.Budget){
 		"POST /search": wiring.Safety(policy.Idempotent), "POST /pay/*": wiring.Safety(policy.Keyed), "ANY /pay/legacy/*": wiring.Safety(policy.Unsafe),
-		"ANY /pay/*": attempts(2), "/old/*": attempts(1),
+		"ANY /pay/*": attempts(2), "/old/*": attempts(1), "POST /charges/{id}/refund": wiring.Safety(policy.Keyed),
 	})
 	for _, c := range []struct {
 		request, key, name string
@@ -61,6 +61,8 @@ func TestWhichRequestsAreRetried(t *testing.T) {
 		{"POST /pay/legacy/7", "k", "POST /pay/legacy/*", 1, true}, {"GET /pay/legacy/7", "", "GET /pay/legacy/*", 1, false},
 		{"POST /pay/../a", "", "POST /*", 1, false}, {"POST /pay//legacy/", "", "POST /pay/legacy/*", 1, false},
 		{"POST /pay/%6Cegacy/7", "", "POST /pay/legacy/*", 1, false}, {"GET /old/7", "", "GET /old/*", 1, false},
+		{"POST /charges/7/refund", "", "POST /charges/{id}/refund", 3, true}, {"POST /charges/a%2Fb/refund", "", "POST /charges/{id}/refund", 3, true},
+		{"POST /charges/a/b/refund", "", "POST /*", 1, false},
 		{"POST " + rig.Get, "", "POST " + rig.Get, 3, false}, {"POST " + rig.Charge, "", "POST " + rig.Charge, 1, false},
 	} {
 		rig.Bubble(t, c.request+" "+c.key, func(t *testing.T) {

@@ -16,7 +16,7 @@ type Budget struct {
 	CallPath CallPath
 	// Method limits the budget, in a [Set], to "/pkg.Service/Method" or to the methods that match
 	// a pattern ending in "*". Empty means every method. For HTTP, put the request's method or ANY before
-	// its path: "POST /v1/charges", "ANY /v1/reports/*".
+	// its path: "POST /v1/charges/{id}/refund", "ANY /v1/reports/*".
 	Method string
 	// Criticality is how much a failure hurts. The zero value is Medium.
 	Criticality Criticality
@@ -73,6 +73,7 @@ type Budget struct {
 	// IdleTimeout, if not zero, ends a stream's attempt with DeadlineExceeded once its caller has waited this long
 	// in one Recv or Header. [Retrier.Keep] and interceptor.Resume then go on. Set it above the longest silence of
 	// a healthy server. Keep passes it on to the streams inside whose own budget has none.
+	// For HTTP it limits each Read of a response's body.
 	IdleTimeout time.Duration
 	// HedgeAfter, if not zero, sends a further attempt of an Idempotent unary call whenever this long
 	// passes with no answer. It is less than AttemptTimeout.

@@ -30,7 +30,7 @@ type route struct {
 }
 
 func (s *Set) lookupHTTP(callPath CallPath, req Request) *Budget {
-	r := s.routeOf(callPath, req, "")
+	r := s.routeOf(callPath, req)
 	if b, ok := s.routes.Load(r); ok {
 		return b.(*Budget)
 	}
@@ -44,11 +44,11 @@ func (s *Set) lookupHTTP(callPath CallPath, req Request) *Budget {
 	return stored.(*Budget)
 }
 
-// routeOf matches a request against the rules. escapedPath is its path as it is sent, or empty if that is not known.
-func (s *Set) routeOf(callPath CallPath, req Request, escapedPath string) route {
+// routeOf matches a request against the rules.
+func (s *Set) routeOf(callPath CallPath, req Request) route {
 	verb, urlPath := match.KnownVerb(req.Method), match.CleanPath(req.Path)
 	// The budget with no Method matches every request, so there is at least one rule. The buffer stays on the stack.
-	rules := s.index.Find(make([]*match.Rule, 0, 32), verb, urlPath, escapedPath)
+	rules := s.index.Find(make([]*match.Rule, 0, 32), verb, urlPath, req.EscapedPath)
 
 	// The most specific rule on any call path names the request.
 	r, byProto := route{verb: verb, name: rules[0].Path}, false

@@ -14,6 +14,8 @@ type Request struct {
 	// Neither is logged as it is: see [Set.LookupHTTP]. HasKey says that its caller has set Idempotency-Key.
 	Path   string
 	HasKey bool
+	// EscapedPath, if not empty, is Path as it is sent. It lets a wildcard match a segment that holds an escaped slash.
+	EscapedPath string
 	// MaxAttempts, Total and AttemptTimeout, if positive, lower the budget's. They never raise it,
 	// and the log warns once for each method whose Request tries.
 	MaxAttempts           int

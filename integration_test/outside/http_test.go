@@ -211,3 +211,19 @@ func TestAConnectClientIsRetried(t *testing.T) {
 		assert.Equal(t, c.arrivals, arrivals.Swap(0), name)
 	}
 }
+
+func TestAConnectHandlerThatAbortsGivesTheCodeThatItGivesAlone(t *testing.T) {
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
+	server.EnableHTTP2 = true
+	server.StartTLS()
+	defer server.Close()
+	ours, err := httpretry.NewTransport(policy.WebRequest(), server.Client().Transport)
+	require.NoError(t, err)
+	for _, httpClient := range []*http.Client{server.Client(), {Transport: ours}} {
+		for _, method := range []string{rig.Get, rig.Charge} {
+			client := connect.NewClient[testsvc.GetRequest, testsvc.GetResponse](httpClient, server.URL+method)
+			_, err := client.CallUnary(t.Context(), connect.NewRequest(new(testsvc.GetRequest)))
+			assert.Equal(t, connect.CodeInternal, connect.CodeOf(err), "%v", err)
+		}
+	}
+}
