@@ -81,6 +81,9 @@ func WithHandlerObserver(o policy.Observer) HandlerOption {
 // It does not deduplicate. It lets idempotency.KeyFromContext read the request's Idempotency-Key, and answers a
 // malformed one with 400. If grpc-gateway makes its call through package interceptor, the call carries that key.
 //
+// The ResponseWriter that next gets has the same optional interfaces as the server's, such as [http.Flusher] and
+// [io.ReaderFrom], and works with [http.ResponseController].
+//
 // Put [http.MaxBytesHandler] outside it. Inside, as behind any wrapper of a ResponseWriter, it still limits the
 // body, but cannot ask net/http to close the connection.
 //
@@ -116,7 +119,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		ctx = metadata.NewIncomingContext(ctx, md)
 	}
 
-	out := &responseWriter{ResponseWriter: w}
+	out := new(outcome)
 	out.answer, err = engine.Accept(ctx, &h.engine, exchange{r, w.Header(), nameOf(r)}, engine.HTTPCaller{Key: key, Patience: patienceOf(r)})
 	if err != nil {
 		http.Error(w, status.Convert(err).Message(), http.StatusServiceUnavailable)
@@ -127,7 +130,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	inner := r.WithContext(out.answer.Run)
 	// net/http removes an upload's temporary files, and middleware reads the pattern, through the request that it made.
 	defer func() { r.MultipartForm, r.Pattern = inner.MultipartForm, inner.Pattern }()
-	h.next.ServeHTTP(out, inner)
+	h.next.ServeHTTP(out.watch(w), inner)
 	returned = true
 }
 

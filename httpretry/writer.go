@@ -2,9 +2,14 @@ package httpretry
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
+	"io"
 	"net"
 	"net/http"
+	"time"
 
+	"github.com/felixge/httpsnoop"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -12,9 +17,9 @@ import (
 	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
-// A responseWriter adds the pushback to a response, just before its headers go out.
-type responseWriter struct {
-	http.ResponseWriter
+// An outcome tells the engine how one request went, and so adds the pushback to its response. It does that once:
+// just before the response's headers go out, or when the handler ends without having sent them.
+type outcome struct {
 	answer    engine.Responder[exchange]
 	concluded bool
 }
@@ -39,57 +44,136 @@ func resultOf(code int) error {
 	}
 }
 
-func (w *responseWriter) conclude(result error) {
-	if w.concluded {
+func (o *outcome) conclude(result error) {
+	if o.concluded {
 		return
 	}
-	w.concluded = true
-	_ = w.answer.Conclude(result) // The handler's status stands.
+	o.concluded = true
+	_ = o.answer.Conclude(result) // The handler's status stands.
 	// The caller no longer waits to retry this request, so a body that streams gets its calls' attempts back.
-	w.answer.Run.Responded()
+	o.answer.Run.Responded()
 }
 
 // end is called when the handler is over. If that has written nothing, net/http answers 200.
-func (w *responseWriter) end(returned bool) {
-	defer w.answer.Run.End()
+func (o *outcome) end(returned bool) {
+	defer o.answer.Run.End()
 	switch {
-	case w.concluded:
+	case o.concluded:
 	case !returned:
-		w.answer.Panicked()
-	case w.answer.Run.Err() != nil:
-		w.conclude(errLeft)
+		o.answer.Panicked()
+	case o.answer.Run.Err() != nil:
+		o.conclude(errLeft)
 	default:
-		w.conclude(nil)
+		o.conclude(nil)
 	}
 }
 
-func (w *responseWriter) WriteHeader(code int) {
-	// Any other 1xx is followed by the real status.
-	if code >= http.StatusOK || code == http.StatusSwitchingProtocols {
-		w.conclude(resultOf(code))
+// watch returns a writer with the same optional interfaces as w, such as http.Flusher and io.ReaderFrom.
+// It concludes the request just before the response's headers go out, so that they carry the pushback.
+func (o *outcome) watch(w http.ResponseWriter) http.ResponseWriter {
+	return httpsnoop.Wrap(o.watchUnwrapped(w), httpsnoop.Hooks{
+		WriteHeader: func(next httpsnoop.WriteHeaderFunc) httpsnoop.WriteHeaderFunc {
+			return func(code int) {
+				// Any other 1xx is followed by the real status.
+				if code >= http.StatusOK || code == http.StatusSwitchingProtocols {
+					o.conclude(resultOf(code))
+				}
+				next(code)
+			}
+		},
+		Write: func(next httpsnoop.WriteFunc) httpsnoop.WriteFunc {
+			return func(p []byte) (int, error) { o.conclude(nil); return next(p) }
+		},
+		WriteString: func(next httpsnoop.WriteStringFunc) httpsnoop.WriteStringFunc {
+			return func(s string) (int, error) { o.conclude(nil); return next(s) }
+		},
+		Flush: func(next httpsnoop.FlushFunc) httpsnoop.FlushFunc {
+			return func() { o.conclude(nil); next() }
+		},
+		FlushError: func(next httpsnoop.FlushErrorFunc) httpsnoop.FlushErrorFunc {
+			return func() error { o.conclude(nil); return next() }
+		},
+		ReadFrom: func(next httpsnoop.ReadFromFunc) httpsnoop.ReadFromFunc {
+			return func(source io.Reader) (int64, error) { return o.readFrom(next, source) }
+		},
+		Hijack: func(next httpsnoop.HijackFunc) httpsnoop.HijackFunc {
+			return func() (net.Conn, *bufio.ReadWriter, error) {
+				conn, buffers, err := next()
+				// If the connection cannot be hijacked, the handler has yet to choose its status.
+				if err == nil {
+					o.conclude(nil)
+				}
+				return conn, buffers, err
+			}
+		},
+	})
+}
+
+// sniffLength is how many bytes net/http's ReadFrom waits for before it sends the headers.
+const sniffLength = 512
+
+// readFrom concludes the request only once source has given some bytes. If source fails before that, no headers have gone
+// out, and the handler can still answer with an error that needs its pushback. The rest of source is passed on
+// unwrapped, since net/http must see a file to use sendfile.
+func (o *outcome) readFrom(next httpsnoop.ReadFromFunc, source io.Reader) (int64, error) {
+	if o.concluded {
+		return next(source)
 	}
-	w.ResponseWriter.WriteHeader(code)
-}
-
-func (w *responseWriter) Write(p []byte) (int, error) {
-	w.conclude(nil)
-	return w.ResponseWriter.Write(p)
-}
-
-// Unwrap is for http.ResponseController. The methods that follow are for handlers that ask by type.
-func (w *responseWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-func (w *responseWriter) Flush() { _ = w.FlushError() }
-
-func (w *responseWriter) FlushError() error {
-	w.conclude(nil)
-	return http.NewResponseController(w.ResponseWriter).Flush()
-}
-
-func (w *responseWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
-	conn, buffers, err := http.NewResponseController(w.ResponseWriter).Hijack()
-	if err == nil {
-		w.conclude(nil)
+	head, readErr := io.ReadAll(io.LimitReader(source, sniffLength))
+	if len(head) == 0 {
+		return 0, readErr
 	}
-	return conn, buffers, err
+	o.conclude(nil)
+	n, err := next(bytes.NewReader(head))
+	if err != nil || readErr != nil || len(head) < sniffLength {
+		return n, cmp.Or(err, readErr)
+	}
+	rest, err := next(source)
+	return n + rest, err
 }
+
+// watchUnwrapped is for the writer of a middleware that leaves Flush or Hijack to its Unwrap method. There
+// http.ResponseController would unwrap its way past our hooks, so the writer that it finds must be watched too.
+//
+// Replacing Unwrap takes a type for each set of optional interfaces. Only the usual sets have one here, and any
+// other writer is returned as it is.
+func (o *outcome) watchUnwrapped(w http.ResponseWriter) http.ResponseWriter {
+	switch w.(type) {
+	case http.Pusher, io.ReaderFrom, io.StringWriter,
+		interface{ FlushError() error },
+		interface{ CloseNotify() <-chan bool },
+		interface{ SetReadDeadline(time.Time) error },
+		interface{ SetWriteDeadline(time.Time) error },
+		interface{ EnableFullDuplex() error }:
+		return w
+	}
+	wrapper, unwraps := w.(interface{ Unwrap() http.ResponseWriter })
+	flusher, flushes := w.(http.Flusher)
+	hijacker, hijacks := w.(http.Hijacker)
+	if !unwraps || flushes && hijacks || wrapper.Unwrap() == nil {
+		return w
+	}
+	plain := unwrapsTo{w, o.watch(wrapper.Unwrap())}
+	switch {
+	case flushes:
+		return struct {
+			unwrapsTo
+			http.Flusher
+		}{plain, flusher}
+	case hijacks:
+		return struct {
+			unwrapsTo
+			http.Hijacker
+		}{plain, hijacker}
+	default:
+		return plain
+	}
+}
+
+// An unwrapsTo writes to one writer, and leads http.ResponseController to another.
+type unwrapsTo struct {
+	http.ResponseWriter
+	inner http.ResponseWriter
+}
+
+func (w unwrapsTo) Unwrap() http.ResponseWriter { return w.inner }
