@@ -206,6 +206,67 @@ func TestWhatAHandlerTellsItsCaller(t *testing.T) {
 	})
 }
 
+func TestWhichCallersThatLeaveStallAHandler(t *testing.T) {
+	rig.Bubble(t, "the losers of hedges do not", func(t *testing.T) {
+		handler := wrap(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Header.Get("Grpc-Previous-Rpc-Attempts") == "" {
+				hang(w, r)
+				time.Sleep(100 * ms) // The last loser is still in hand when the next request comes.
+			}
+		}))
+		hedged := web(func(b *policy.Budget) { b.HedgeAfter = 20 * ms })
+		var calls sync.WaitGroup
+		for range 8 {
+			c := dial(t, hedged, handler)
+			calls.Go(func() { assert.NoError(t, c.caller("GET /")(t.Context())) })
+		}
+		calls.Wait()
+		time.Sleep(90 * ms)
+		start := time.Now()
+		assert.NoError(t, dial(t, hedged, handler).caller("GET /")(t.Context()))
+		assert.Equal(t, hedged.HedgeAfter, time.Since(start))
+	})
+	for name, c := range map[string]struct {
+		patience         string
+		leaves, deadline time.Duration
+		want             int
+	}{
+		"those that leave early in their patience do not":           {"1000", 100 * ms, 0, 200},
+		"those that use up their patience do":                       {"1000", 990 * ms, 0, 503},
+		"those that state no patience do":                           {"", 100 * ms, 0, 503},
+		"those that use up their patience before a deadline do":     {"1000", 990 * ms, time.Minute, 503},
+		"those that reach a deadline early in their patience do":    {"60000", 990 * ms, 900 * ms, 503},
+		"those whose patience ends while their connection lasts do": {"50", time.Minute, 0, 503},
+	} {
+		rig.Bubble(t, name, func(t *testing.T) {
+			release := make(chan struct{})
+			defer close(release)
+			handler := wrap(t, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				if r.URL.Path == "/slow" {
+					<-release
+				}
+			}))
+			ctx, leave := context.WithCancel(t.Context())
+			defer time.AfterFunc(c.leaves, leave).Stop()
+			if c.deadline > 0 {
+				var cancel context.CancelFunc
+				ctx, cancel = context.WithTimeout(ctx, c.deadline)
+				defer cancel()
+			}
+			for range 5 {
+				r := httptest.NewRequestWithContext(ctx, http.MethodGet, "/slow", nil)
+				r.Header.Set("Retry-Timeout-Ms", c.patience)
+				go handler.ServeHTTP(httptest.NewRecorder(), r)
+			}
+			time.Sleep(min(c.leaves, time.Second) + ms)
+			w, retry := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil)
+			retry.Header.Set("Retry-Upstream", "1")
+			handler.ServeHTTP(w, retry)
+			assert.Equal(t, c.want, w.Code)
+		})
+	}
+}
+
 func TestKeys(t *testing.T) {
 	// failOnce fails the first run of a Do, after its write.
 	failOnce := func(write func(context.Context)) func(context.Context) error {

@@ -71,7 +71,7 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 	}
 	a.request = layer.Serve(ctx, terms, request)
 	a.Run, a.derivesKeys = &a.request.Run, terms.Keys != nil && !e.Stream()
-	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Stream: e.Stream(), IsRetry: terms.Retry}
+	arrival := stall.Arrival{Method: e.Method(), Timeout: timeout, Patience: caller.Patience, Stream: e.Stream(), IsRetry: terms.Retry}
 	if !s.Stall.Begin(ctx, &a.request.Stall, arrival, func() bool { return len(e.Header(wire.Key)) > 0 }) {
 		return a, a.refuseRetry()
 	}

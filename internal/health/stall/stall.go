@@ -50,7 +50,9 @@ type Detector struct {
 type Request struct {
 	detector *Detector
 	ctx      context.Context
+	// timeout is how long the caller will wait, and deadline is when that ends. Both are zero if that is unknown.
 	timeout  time.Duration
+	deadline time.Time
 	role     role
 	// onlyCollects says that the request may have a reply that exists or is being made, but may not run.
 	onlyCollects bool
@@ -85,8 +87,11 @@ func roleOf(a Arrival) role {
 // An Arrival is what a server knows about a request before its handler runs.
 type Arrival struct {
 	Method string
-	// Timeout is the time that the request came with, or zero.
-	Timeout         time.Duration
+	// Timeout is the time that the request's context came with, or zero.
+	Timeout time.Duration
+	// Patience is how long an HTTP caller has said that it will wait, or zero. The request's context knows nothing
+	// of it, and is just cancelled when the caller leaves. If there is a Timeout too, the shorter one counts.
+	Patience        time.Duration
 	Stream, IsRetry bool
 }
 
@@ -98,6 +103,10 @@ func (d *Detector) Begin(ctx context.Context, r *Request, a Arrival, hasKey func
 		return true
 	}
 	r.detector, r.ctx, r.timeout, r.role = d, ctx, a.Timeout, roleOf(a)
+	r.deadline, _ = ctx.Deadline()
+	if a.Patience > 0 && (a.Timeout == 0 || a.Patience < a.Timeout) {
+		r.timeout, r.deadline = a.Patience, time.Now().Add(a.Patience)
+	}
 	if a.IsRetry && d.stalled() && (!a.Stream || !d.streamsHaveWaited()) {
 		r.onlyCollects = true
 		if mayCollect := d.keysInMessages.Load() || d.deduplicates.Load() && hasKey(); a.Stream || !mayCollect {
@@ -194,7 +203,7 @@ func (d *Detector) forget(now time.Time) {
 }
 
 func (r *Request) outlivedCaller(now time.Time) bool {
-	switch deadline, ok := r.ctx.Deadline(); {
+	switch deadline, ok := r.deadline, !r.deadline.IsZero(); {
 	case r.collectable.Load():
 		return ok && now.Sub(deadline)/collectWithin > r.timeout
 	case r.ctx.Err() == nil:
