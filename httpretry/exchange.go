@@ -35,7 +35,8 @@ func (e exchange) Header(name string) []string { return e.request.Header[canonic
 
 func (e exchange) RetrySignals() (retry, byEnvoy bool) { return wire.ReadRetrySignals(e.Header) }
 
-// Fingerprint leaves out the body, which only the handler may read. Each derived key covers its own request.
+// Fingerprint leaves out the body, which only the handler may read. A derived key covers the body of its own call,
+// unless that is forwarded unread. Then it is for the backend to notice a key that comes again with another body.
 func (e exchange) Fingerprint() ([]byte, error) {
 	sum := sha256.Sum256([]byte(e.request.URL.RequestURI()))
 	return sum[:], nil

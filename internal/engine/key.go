@@ -44,7 +44,7 @@ func chooseKey[T Target](c *Driver, target T, req Request) (err error) {
 		return nil
 	}
 	if deriver != nil {
-		err = deriveKey(c, target, deriver, req.KeyChoice)
+		err = deriveKey(c, target, deriver, req)
 	}
 	if c.key == "" {
 		c.UseFreshKey()
@@ -62,10 +62,9 @@ func (c *Driver) keyFromHeaders(req Request, deriver *keys.Deriver) (string, err
 	if len(values) == 0 {
 		return "", nil
 	}
-	copied := func(key string) bool { return slices.Contains(req.InboundKeys, key) }
 	if deriver != nil && !deriver.Parent.Random {
-		values = slices.DeleteFunc(values, copied)
-	} else if slices.ContainsFunc(values, copied) {
+		values = slices.DeleteFunc(slices.Clone(values), req.isInboundKey)
+	} else if req.copiesKey() {
 		c.run.Writes().NoteKeyPassedOn()
 	}
 	key, err := keys.One(values)
@@ -75,6 +74,11 @@ func (c *Driver) keyFromHeaders(req Request, deriver *keys.Deriver) (string, err
 	return key, err
 }
 
+func (r Request) isInboundKey(key string) bool { return slices.Contains(r.InboundKeys, key) }
+
+// copiesKey reports whether the call's headers hold the key of the request being served, as a proxy's do.
+func (r Request) copiesKey() bool { return slices.ContainsFunc(r.HeaderKeys, r.isInboundKey) }
+
 // keyMethod returns what stands for a method in a derived key. For HTTP it is the verb alone, since the rest of
 // the name comes from the policy or a router, and a key must outlast a change to those.
 func keyMethod(name string) string {
@@ -82,15 +86,32 @@ func keyMethod(name string) string {
 	return cmp.Or(verb, name)
 }
 
-// deriveKey leaves the call with no key if its request cannot be hashed, or its run can derive no more.
-func deriveKey[T Target](c *Driver, target T, deriver *keys.Deriver, choice keys.Choice) (err error) {
-	w := keys.Write{Method: keyMethod(c.method), Kind: keys.ByStream, Destination: target.Destination()}
-	if choice.Mode == keys.Step {
-		w.Kind, w.Subject = keys.ByStep, []byte(choice.Value)
-	} else if !c.stream {
-		if w.Kind, w.Subject = keys.ByRequest, target.Fingerprint(); w.Subject == nil {
-			return nil
-		}
+// identify returns what stands for the call in its derived key, or no Kind if nothing can.
+//
+// A proxy cannot hash a body that it streams through. But the key that it has copied says that the call forwards the
+// request being served, so the call's path is enough. Any other call that cannot be hashed might be a different write
+// in each run, and a server that saw one key on two different writes would drop the second.
+func identify[T Target](target T, req Request) (kind keys.Kind, subject []byte) {
+	switch {
+	case req.KeyChoice.Mode == keys.Step:
+		return keys.ByStep, []byte(req.KeyChoice.Value)
+	case req.Stream:
+		return keys.ByStream, nil
+	}
+	if sum := target.Fingerprint(); sum != nil {
+		return keys.ByRequest, sum
+	}
+	if req.copiesKey() {
+		return keys.ByForwarding, []byte(req.Path)
+	}
+	return "", nil
+}
+
+// deriveKey leaves the call with no key if nothing identifies it, or its run can derive no more.
+func deriveKey[T Target](c *Driver, target T, deriver *keys.Deriver, req Request) (err error) {
+	w := keys.Write{Method: keyMethod(c.method), Destination: target.Destination()}
+	if w.Kind, w.Subject = identify(target, req); w.Kind == "" {
+		return nil
 	}
 	c.deriver = deriver
 	if c.derived, err = deriver.Derive(c.ctx, w); err != nil {
@@ -101,6 +122,11 @@ func deriveKey[T Target](c *Driver, target T, deriver *keys.Deriver, choice keys
 	}
 	if c.key = c.derived.Key; c.key != "" {
 		c.keyHazard = hazardOf(c.run, deriver)
+		// Only their order tells two forwarded bodies for one path apart, so a rerun could give one the other's key.
+		// The key protects a request that is submitted again anyway, but we never invite that.
+		if w.Kind == keys.ByForwarding {
+			c.keyHazard = layer.RepeatsAlways
+		}
 		return nil
 	}
 	c.unrepeatable = true

@@ -14,15 +14,16 @@ import (
 	"github.com/retrybudget/retrybudget/internal/wire/message"
 )
 
-// A Kind says what identifies a write when its key is derived: its request, a step name that the caller gave it, or the
-// fact that it opens a stream.
+// A Kind says what identifies a write when its key is derived: its request, a step name that the caller gave it, the
+// fact that it opens a stream, or the fact that it forwards the request being served and cannot be hashed.
 type Kind string
 
 // These strings are hashed into derived keys, so changing one would change the keys.
 const (
-	ByRequest Kind = "request"
-	ByStep    Kind = "step"
-	ByStream  Kind = "stream"
+	ByRequest    Kind = "request"
+	ByStep       Kind = "step"
+	ByStream     Kind = "stream"
+	ByForwarding Kind = "forwarded"
 )
 
 // A Parent is the work that keys are derived from: a keyed request, or one Do.
