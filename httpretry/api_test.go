@@ -54,6 +54,14 @@ func TestAConflictWithAnEarlierAttempt(t *testing.T) {
 		assert.ErrorContains(t, err, "may still be running")
 		time.Sleep(time.Minute)
 	})
+	rig.Bubble(t, "is not forgotten when a later attempt is refused", func(t *testing.T) {
+		c, _ := overPipes(t, web(keyed), abort, answer(409, ""), answer(429, ""))
+		assert.ErrorContains(t, c.send(t.Context(), "POST /pay", order()).err, "may still be running")
+	})
+	rig.Bubble(t, "is settled by a final answer", func(t *testing.T) {
+		c, _ := overPipes(t, web(keyed), abort, answer(409, ""), answer(402, ""))
+		assert.Equal(t, 402, c.send(t.Context(), "POST /pay", order()).status)
+	})
 	rig.Bubble(t, "may follow a proxy's timeout", func(t *testing.T) {
 		c, _ := overPipes(t, web(keyed), answer(504, ""), answer(409, ""), ok)
 		assert.Equal(t, "done", c.send(t.Context(), "POST /pay", order()).body)

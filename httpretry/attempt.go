@@ -39,8 +39,6 @@ type attempt struct {
 	response   *http.Response
 	body       responseBody
 	handedOver bool
-	// undecided says that the response only reports that an earlier attempt is still running.
-	undecided bool
 	// baseErr is what the base transport returned, unless it was we who ended the attempt.
 	baseErr error
 }
@@ -74,24 +72,26 @@ func (a *attempt) passesAgain(req *http.Request) bool {
 // NewAttempt prepares a request of its own for the attempt, since a RoundTripper must not change its caller's.
 func (c *httpCall) NewAttempt(plan engine.Plan) *attempt {
 	if c.state.Budget().HedgeAfter == 0 {
-		c.latest.discard()
+		c.latest.Discard()
 	}
 	a := &attempt{call: c, earlier: c.latest, deadline: plan.Deadline, key: plan.Key, previous: plan.Previous}
 	c.latest = a
 	a.Context, a.cancel = context.WithCancelCause(c.state.Context())
 	header := attemptHeader(c.request.Header, plan, !c.transport.withoutHeaders)
-	var guard context.CancelCauseFunc
+	var g guard
 	if a.sentOnce = c.mustBeSentOnce(); a.sentOnce {
 		// Hiding the key is better than the guard, which cannot tell that nothing was written, and so stops that resend too.
 		// But any other base transport may look for the key by its usual name.
-		if _, plain := c.transport.base.(*http.Transport); plain {
+		_, plain := c.transport.base.(*http.Transport)
+		if plain {
 			hideKey(header)
 		}
-		if invitesResend(c.request.Method, header) {
-			guard = a.cancel
+		// Middleware may yet add a key.
+		if invites := invitesResend(c.request.Method, header); invites || !plain {
+			g = guard{stop: a.cancel, byKey: plan.Key != "" || !invites}
 		}
 	}
-	a.request = c.request.WithContext(httptrace.WithClientTrace(a, a.watch.trace(guard)))
+	a.request = c.request.WithContext(httptrace.WithClientTrace(a, a.watch.trace(g)))
 	a.request.Header = header
 	return a
 }
@@ -160,7 +160,7 @@ func (c *httpCall) Send(a *attempt) engine.Result {
 		if interrupted {
 			<-a.Done() // The cause is set just after the flag.
 		}
-		defer a.discard()
+		defer a.Discard()
 		return c.failure(a, err)
 	}
 	c.host.dials.Succeeded()

@@ -33,7 +33,8 @@ type httpCall struct {
 	// latest is the last attempt that was made. Each leads to the one before it.
 	latest *attempt
 	// mayBeRunning is set once an attempt has ended in a way that leaves its server free to go on with the request.
-	mayBeRunning atomic.Bool
+	// isRunning is set once a 409 has said that it does.
+	mayBeRunning, isRunning atomic.Bool
 }
 
 // forPolicy returns what chooses the request's budget, apart from its key.
@@ -79,7 +80,7 @@ func (c *httpCall) describe(enclosing *attempt) engine.Request {
 // end frees every response but the one that the caller has been given.
 func (c *httpCall) end() {
 	for a := c.latest; a != nil; a = a.earlier {
-		a.discard()
+		a.Discard()
 	}
 	c.state.End()
 }

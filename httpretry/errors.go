@@ -31,7 +31,7 @@ var proxyIsDown = regexp.MustCompile(`(?i)(^|: )(bad gateway|service (temporaril
 
 // classified marks the errors that mean a failure of the network here, though the classifier cannot know that.
 func classified(err error, neverSent bool) error {
-	broken := errors.Is(err, errBroken) || errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed) || errors.Is(err, io.ErrClosedPipe)
+	broken := errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed) || errors.Is(err, io.ErrClosedPipe)
 	if _, given := fault.Classification(err); !given && (broken || neverSent && proxyIsDown.MatchString(err.Error())) {
 		return policy.Temporary(err)
 	}

@@ -182,6 +182,9 @@ func TestResendsToAServerThatDropsEveryRequest(t *testing.T) {
 					if !c.repeats {
 						gaveUp(t, err, policy.ReasonUnsafe)
 						assert.Len(t, s.arrived(), 1)
+						if v == 1 && fault == "a close" {
+							assert.ErrorIs(t, err, io.EOF)
+						}
 						return
 					}
 					gaveUp(t, err, policy.ReasonAttemptsUsed)
@@ -223,6 +226,31 @@ func TestACancelledResendIsNeverWritten(t *testing.T) {
 		s.Close()
 		require.Len(t, s.arrived(), 1)
 	}
+}
+
+func TestTheGuardLeavesABaseTransportsOwnRequestAlone(t *testing.T) {
+	tokens, api := staleServer(t, 1, 2, forgotten, ok), protocol(1).serve(t, ok)
+	c := newClient(t, within(), roundTripper(func(r *http.Request) (*http.Response, error) {
+		plain := &client{Client: http.Client{Transport: tokens.base()}, url: tokens.URL}
+		if err := plain.send(r.Context(), "GET /token", nil).err; err != nil {
+			return nil, err
+		}
+		return api.base().RoundTrip(r)
+	}), api.URL)
+	assert.NoError(t, c.send(t.Context(), "POST /", order()).err)
+}
+
+func TestTheGuardSeesAKeyThatMiddlewareAdds(t *testing.T) {
+	s := protocol(1).serve(t, abort)
+	fill(t, s, 2)
+	c := newClient(t, web(quick), roundTripper(func(r *http.Request) (*http.Response, error) {
+		r = r.Clone(r.Context())
+		r.Header.Set("X-Idempotency-Key", "k")
+		return s.base().RoundTrip(r)
+	}), s.URL)
+	gaveUp(t, c.send(t.Context(), "POST /", order()).err, policy.ReasonUnsafe)
+	s.Close()
+	assert.Len(t, s.arrived(), 1)
 }
 
 func TestAnAnsweredChallengeIsNoResend(t *testing.T) {

@@ -130,8 +130,8 @@ func (a *attempt) readAhead() *responseBody {
 	return b
 }
 
-// discard frees an attempt whose response nobody will read. a may be nil.
-func (a *attempt) discard() {
+// Discard frees an attempt whose response nobody will read. a may be nil.
+func (a *attempt) Discard() {
 	if a == nil || a.handedOver {
 		return
 	}

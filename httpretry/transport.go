@@ -110,8 +110,10 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	last, err := run(&c.state, c, c.start)
 	engine.Remember(&c.state, c, err)
+	// A response would pass for the server's last word on a write that may yet succeed.
+	undecided := err != nil && errors.Is(err, errUndecided) && errors.As(err, new(*policy.Error))
 	// A caller that has stopped waiting gets the reason, since it could not read the body.
-	if last != nil && last.response != nil && !last.undecided && (err == nil || req.Context().Err() == nil) {
+	if last != nil && last.response != nil && !undecided && (err == nil || req.Context().Err() == nil) {
 		return last.handOver(), nil
 	}
 	// If the context ended during a wait, the last attempt's error is not why the call has ended.

@@ -217,6 +217,11 @@ func TestHedging(t *testing.T) {
 		assert.Equal(t, "done", c.send(t.Context(), "GET /", nil).body)
 		assert.Less(t, s.arrived()[2].at.Sub(s.arrived()[0].at), 50*ms)
 	})
+	rig.Bubble(t, "a failed attempt does not keep the connection that the next one needs", func(t *testing.T) {
+		base := rig.ServeHTTP(t, &script{handlers: only(answer(503, strings.Repeat("x", 100_000)), ok)})
+		base.MaxConnsPerHost = 1
+		assert.Equal(t, "done", newClient(t, hedged, base, "http://api.test").send(t.Context(), "GET /", nil).body)
+	})
 	rig.Bubble(t, "a request with a body is not hedged", func(t *testing.T) {
 		c, s := overPipes(t, hedged, hang, ok)
 		assert.Equal(t, "done", c.send(t.Context(), "PUT /", order()).body)

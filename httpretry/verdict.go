@@ -86,18 +86,21 @@ func (c *httpCall) judge(a *attempt, v Verdict) engine.Result {
 	vendors := vendorsVerdict(resp)
 	// An API that deduplicates answers 409 while the key's first request is still running. That is no refusal.
 	unanswered, _ := a.watch.unanswered()
-	a.undecided = resp.StatusCode == http.StatusConflict && a.key != "" && (c.mayBeRunning.Load() || unanswered > 0) &&
+	running := resp.StatusCode == http.StatusConflict && a.key != "" && (c.mayBeRunning.Load() || unanswered > 0) &&
 		v == Verdict{} && !vendors.stop && resp.Header.Get(wire.Replayed) == ""
 	switch {
-	case a.undecided && signals[wire.RetryAfter] == nil:
+	case running && signals[wire.RetryAfter] == nil:
 		v = RetryAfter(c.pollInterval(a))
-	case a.undecided:
+	case running:
 		v = Retry()
 	case v == Verdict{}:
 		v = vendors
 	}
 	err := v.apply(resp.StatusCode)
-	if a.undecided {
+	if running {
+		c.isRunning.Store(true)
+	}
+	if err != nil && c.isRunning.Load() {
 		err = fmt.Errorf("%w: %w", errUndecided, err)
 	}
 	// Any of these may come from a proxy that has given up on a server which is still at work.

@@ -2,11 +2,14 @@ package httpretry
 
 import (
 	"context"
-	"errors"
+	"fmt"
+	"io"
 	"net"
 	"net/http/httptrace"
 	"strings"
 	"sync"
+
+	"github.com/retrybudget/retrybudget/internal/wire"
 )
 
 // A watch follows what net/http does with one attempt, which may be to send it several times. When a connection
@@ -19,8 +22,7 @@ import (
 // request that must not be repeated.
 type watch struct {
 	hooks httptrace.ClientTrace
-	// stop is nil unless the request needs that guard.
-	stop context.CancelCauseFunc
+	guard guard
 
 	mu sync.Mutex
 	// target is the first address that net/http sought a connection to. strayed says that it has since sought another,
@@ -34,15 +36,25 @@ type watch struct {
 	// apart, since HTTP/2 may report the second before the first.
 	sends, answers int
 	// stale counts the unanswered sends on a pooled connection that net/http then replaced.
-	stale          int
-	http2, blocked bool
+	stale int
+	// These are for the guard. http2 is about the latest send, and exposed says that the request itself has gone out
+	// over HTTP/1.1 with no response.
+	http2, exposed, blocked bool
 }
 
-var errBroken = errors.New("the connection broke before any response")
+// A guard ends an attempt that net/http is about to send again. The zero value does nothing.
+type guard struct {
+	stop context.CancelCauseFunc
+	// byKey says that the request can be told by its key from any that the base transport makes for itself.
+	byKey bool
+}
 
-func (w *watch) trace(stop context.CancelCauseFunc) *httptrace.ClientTrace {
+// errBroken stands for the error that net/http keeps to itself when it sends a request again. That is mostly EOF.
+var errBroken = fmt.Errorf("the connection broke before any response: %w", io.EOF)
+
+func (w *watch) trace(g guard) *httptrace.ClientTrace {
 	w.hooks = httptrace.ClientTrace{GetConn: w.getConn, GotConn: w.gotConn, WroteHeaders: w.wroteHeaders, GotFirstResponseByte: w.gotResponse}
-	if w.stop = stop; stop != nil {
+	if w.guard = g; g.stop != nil {
 		w.hooks.WroteHeaderField = w.wroteField
 	}
 	return &w.hooks
@@ -55,9 +67,9 @@ func (w *watch) getConn(target string) {
 		w.target = target
 	}
 	w.connected, w.strayed = false, w.strayed || target != w.target
-	if w.stop != nil && w.sends > w.answers && !w.http2 {
+	if w.exposed {
 		w.blocked = true
-		w.stop(errBroken)
+		w.guard.stop(errBroken)
 	}
 }
 
@@ -67,14 +79,15 @@ func (w *watch) gotConn(info httptrace.GotConnInfo) {
 	if w.reused && info.Conn != w.conn && w.sends-w.answers > w.stale {
 		w.stale++
 	}
-	w.conn, w.connected, w.reused = info.Conn, true, info.Reused
+	w.conn, w.connected, w.reused, w.http2 = info.Conn, true, info.Reused, false
 }
 
-// wroteField tells the protocols apart, since only HTTP/2 has fields whose names begin with a colon.
+// wroteField notes that the request is going out. Only HTTP/2 begins with fields whose names have a colon.
 func (w *watch) wroteField(name string, _ []string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.http2 = w.http2 || strings.HasPrefix(name, ":")
+	w.exposed = w.exposed || !w.http2 && (!w.guard.byKey || strings.EqualFold(name, wire.Key) || name == otherKeyName)
 }
 
 func (w *watch) wroteHeaders() {
@@ -93,6 +106,7 @@ func (w *watch) gotResponse() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.answers++
+	w.exposed = false
 }
 
 // neverSent is proof that no server has run the request. A base transport that ignores httptrace gives no such proof,
@@ -111,6 +125,9 @@ func (w *watch) neverSent(sentOnce bool) bool {
 func (w *watch) unanswered() (sends, stale int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.strayed {
+		return 0, 0 // They need not be the attempt's own.
+	}
 	return w.sends - w.answers, w.stale
 }
 

@@ -21,6 +21,9 @@ type runner[A Attempt, T Transport[A]] struct {
 	panicked  any
 }
 
+// A discarder is an Attempt that holds something for its caller after it has ended. Discard must work on nil.
+type discarder interface{ Discard() }
+
 // Hedge is Retry for a call whose attempts may overlap. last is the attempt that ended the call. Hedge
 // returns only when all attempts have, since until then they may read the caller's request.
 func Hedge[A Attempt, T Transport[A]](c *Driver, t T, now time.Time) (last A, err error) {
@@ -33,6 +36,10 @@ func Hedge[A Attempt, T Transport[A]](c *Driver, t T, now time.Time) (last A, er
 	defer c.Release()
 	step := c.Next(now)
 	for step.Action != policy.Done && panicked == nil {
+		// The attempt that failed can no longer be the last, and may hold a connection that the others need.
+		if d, ok := any(last).(discarder); ok && (running > 0 || step.Action == policy.Send) {
+			d.Discard()
+		}
 		switch {
 		case step.Action == policy.Send:
 			r := &runner[A, T]{transport: t, attempt: t.NewAttempt(c.Plan(step)), step: step}
