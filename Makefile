@@ -47,7 +47,7 @@ bench-load:
 # The rounds take turns between the libraries, so that a machine's drift hits them alike.
 bench-cost: $(BIN)/benchstat
 	cd bench && go test -c -o $(BIN)/bench.test
-	for round in $$(seq 30); do $(BIN)/bench.test -test.run '^$$' -test.bench 'Alone|Handler|Unary|Stream|HTTP' -test.benchtime 200ms || exit 1; done > $(BIN)/cost.txt
+	for round in $$(seq 30); do $(BIN)/bench.test -test.run '^$$' -test.bench 'Alone|Handler|Unary|Stream|BenchmarkHTTP' -test.benchtime 200ms || exit 1; done > $(BIN)/cost.txt
 	$(BIN)/benchstat -col /lib $(BIN)/cost.txt
 
 bench-processor:

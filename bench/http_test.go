@@ -93,8 +93,12 @@ func BenchmarkHTTPAlone(b *testing.B) {
 }
 
 // BenchmarkHTTP makes it over loopback TCP, to a server that has no middleware.
-func BenchmarkHTTP(b *testing.B) {
+func BenchmarkHTTP(b *testing.B) { measureAll(b, httpVariantsOverTCP(b), 1) }
+
+func httpVariantsOverTCP(b *testing.B) []variant {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "{}") }))
-	defer server.Close()
-	measureAll(b, httpVariants(server.Client().Transport, server.URL+"/v1/orders/7"), 1)
+	b.Cleanup(server.Close)
+	base := &http.Transport{MaxIdleConnsPerHost: 64}
+	b.Cleanup(base.CloseIdleConnections)
+	return httpVariants(base, server.URL+"/v1/orders/7")
 }

@@ -110,6 +110,15 @@ func BenchmarkProcessorTime(b *testing.B) {
 	}
 }
 
+// BenchmarkProcessorTimeOverHTTP does the same for a GET over loopback TCP, against go-retryablehttp.
+func BenchmarkProcessorTimeOverHTTP(b *testing.B) {
+	for _, callers := range []int{1, 32} {
+		variants := httpVariantsOverTCP(b)
+		variants[0], variants[1] = variants[1], variants[0]
+		b.Run(fmt.Sprint("callers=", callers), func(b *testing.B) { compareTime(b, variants, callers) })
+	}
+}
+
 func compareTime(b *testing.B, variants []variant, callers int) {
 	ratios := make([][]float64, len(variants))
 	for b.Loop() {
