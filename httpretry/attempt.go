@@ -146,7 +146,7 @@ func (c *httpCall) Send(a *attempt) engine.Result {
 			defer context.AfterFunc(a, func() { lent.close() })()
 		}
 	}
-	resp, err := c.transport.base.RoundTrip(a.request)
+	resp, err := c.transport.base.RoundTrip(a.request) //nolint:bodyclose // the attempt keeps it, for Discard or the caller
 	var verdict Verdict
 	switch {
 	case err != nil:

@@ -99,7 +99,7 @@ func hideKey(h http.Header) {
 
 // withKeyInSight returns h as it was before hideKey. It leaves h alone, since net/http may still be reading that.
 func withKeyInSight(h http.Header) http.Header {
-	if key := h[wire.Key]; len(key) > 0 {
+	if key := h[wire.Key]; len(key) > 0 { //nolint:staticcheck // hideKey has chosen this spelling
 		h = maps.Clone(h)
 		delete(h, wire.Key)
 		h[canonical(wire.Key)] = key

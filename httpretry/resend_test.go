@@ -98,10 +98,10 @@ func fill(t *testing.T, s *tcpServer, n int) {
 	s.handlers, s.arrivals = handlers, nil
 }
 
-// staleServer returns a server whose base transport holds n stale connections.
-func staleServer(t *testing.T, v protocol, n int, how staleness, handlers ...http.HandlerFunc) *tcpServer {
+// staleServer returns an HTTP/1.1 server whose base transport holds n stale connections.
+func staleServer(t *testing.T, n int, how staleness, handlers ...http.HandlerFunc) *tcpServer {
 	t.Helper()
-	s, p := v.serve(t, handlers...), new(pool)
+	s, p := protocol(1).serve(t, handlers...), new(pool)
 	s.base().DialContext = p.dial
 	fill(t, s, n)
 	p.spoil(how)
@@ -118,7 +118,7 @@ func within(changes ...func(*policy.Budget)) policy.Budget {
 
 func TestAStaleConnectionUsesNoAttempt(t *testing.T) {
 	t.Run("a NAT has forgotten 64", func(t *testing.T) {
-		s := staleServer(t, 1, 64, forgotten, down, down, ok)
+		s := staleServer(t, 64, forgotten, down, down, ok)
 		c := newClient(t, web(quick), s.base(), s.URL)
 		for range 20 {
 			assert.Equal(t, "done", c.send(t.Context(), "GET /", nil).body)
@@ -128,7 +128,7 @@ func TestAStaleConnectionUsesNoAttempt(t *testing.T) {
 	for name, budget := range map[string]policy.Budget{"an Unsafe": web(quick, attempts(1)), "a Confirmed": within(attempts(1))} {
 		for kind, body := range map[string]func() io.Reader{"a body": order, "no body": func() io.Reader { return nil }} {
 			t.Run("nothing was written of "+name+" POST with "+kind, func(t *testing.T) {
-				s := staleServer(t, 1, 3, unwritable, ok)
+				s := staleServer(t, 3, unwritable, ok)
 				got := newClient(t, budget, s.base(), s.URL).send(t.Context(), "POST /", body())
 				require.NoError(t, got.err)
 				assert.Len(t, s.arrived(), 1)
@@ -138,7 +138,7 @@ func TestAStaleConnectionUsesNoAttempt(t *testing.T) {
 	for name, mark := range map[string]http.Header{"a nil key": {"Idempotency-Key": nil}, "X-Idempotency-Key": {"X-Idempotency-Key": {"k"}}} {
 		for preset, budget := range map[string]policy.Budget{"WebRequest": web(quick), "Within": within()} {
 			t.Run("a POST is marked with "+name+" under "+preset, func(t *testing.T) {
-				s := staleServer(t, 1, 3, forgotten, ok)
+				s := staleServer(t, 3, forgotten, ok)
 				req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, s.URL, order())
 				require.NoError(t, err)
 				req.Header = mark
@@ -229,7 +229,7 @@ func TestACancelledResendIsNeverWritten(t *testing.T) {
 }
 
 func TestTheGuardLeavesABaseTransportsOwnRequestAlone(t *testing.T) {
-	tokens, api := staleServer(t, 1, 2, forgotten, ok), protocol(1).serve(t, ok)
+	tokens, api := staleServer(t, 2, forgotten, ok), protocol(1).serve(t, ok)
 	c := newClient(t, within(), roundTripper(func(r *http.Request) (*http.Response, error) {
 		plain := &client{Client: http.Client{Transport: tokens.base()}, url: tokens.URL}
 		if err := plain.send(r.Context(), "GET /token", nil).err; err != nil {

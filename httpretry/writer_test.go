@@ -243,6 +243,6 @@ func TestReadFromGetsTheHandlersOwnSource(t *testing.T) {
 	wrap(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = io.Copy(w, source)
 	})).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
-	assert.True(t, w.last == source)
+	assert.True(t, w.last == source) //nolint:testifylint // it must be the very reader, and not an equal one
 	assert.Equal(t, 10_000, w.Body.Len())
 }

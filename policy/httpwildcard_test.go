@@ -80,7 +80,7 @@ func TestAnHTTPRequestGetsTheRuleThatServeMuxChooses(t *testing.T) {
 				continue // ServeMux redirects /a to /a/, which is a request of its own.
 			} else if pattern == "" {
 				unmatched++
-			} else if want = pattern[strings.Index(pattern, "/"):]; strings.Contains(want, "{") {
+			} else if want = pattern[max(strings.Index(pattern, "/"), 0):]; strings.Contains(want, "{") {
 				wildcards++
 			}
 			require.Equal(t, verb+" "+want, set.LookupHTTP("", verb, path).Method, "%s %s among %q", verb, path, patterns)
