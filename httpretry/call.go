@@ -71,7 +71,7 @@ func (c *httpCall) describe(enclosing *attempt) engine.Request {
 		}
 	}
 	// A reverse proxy copies the signals of the request that it serves. NewHandler would have read them already.
-	if !r.IsRetry && layer.From(ctx).Request() == nil {
+	if !r.IsRetry && hasRetrySignal(req.Header) && layer.From(ctx).Request() == nil {
 		r.IsRetry, _ = wire.ReadRetrySignals(func(name string) []string { return req.Header[canonical(name)] })
 	}
 	return r

@@ -24,6 +24,12 @@ var (
 		wire.PushbackMs, wire.RetryAfter, wire.Spent, wire.RetriesFailing, wire.Stalled, wire.Ack, wire.Rerun,
 		wire.EnvoyRateLimited, wire.EnvoyOverloaded,
 	}
+	canonicalResponseSignals = func() (names []string) {
+		for _, name := range responseSignals {
+			names = append(names, http.CanonicalHeaderKey(name))
+		}
+		return names
+	}()
 	canonicalNames = func() map[string]string {
 		names := make(map[string]string)
 		for _, name := range slices.Concat(requestSignals, responseSignals, wire.MiddlewareAttempts[:], []string{wire.EnvoyAttempt}) {
@@ -49,6 +55,16 @@ func valuesInAnyCase(h http.Header, name string) (values []string) {
 		}
 	}
 	return values
+}
+
+// hasRetrySignal saves most requests a lookup of each signal.
+func hasRetrySignal(h http.Header) bool {
+	for name := range h {
+		if wire.NamesRetrySignal(name) {
+			return true
+		}
+	}
+	return false
 }
 
 // attemptHeader returns the caller's headers with the key of one attempt, and with its other signals if all is set.
@@ -111,12 +127,12 @@ const retryAfterMs = "Retry-After-Ms"
 
 // signalsIn returns what a response's headers say about retrying, or nil.
 func signalsIn(h http.Header) (md metadata.MD) {
-	for _, name := range responseSignals {
-		if values := h[canonical(name)]; len(values) > 0 {
+	for i, name := range canonicalResponseSignals {
+		if values := h[name]; len(values) > 0 {
 			if md == nil {
 				md = make(metadata.MD)
 			}
-			md[name] = values
+			md[responseSignals[i]] = values
 		}
 	}
 	// An API that sends both rounds Retry-After to whole seconds.
@@ -125,6 +141,9 @@ func signalsIn(h http.Header) (md metadata.MD) {
 			md = metadata.Join(md)
 			md[wire.RetryAfter] = []string{strconv.FormatFloat(wait.Seconds(), 'f', -1, 64)}
 		}
+	}
+	if md == nil {
+		return nil
 	}
 	// NewHandler sends each hint twice. Retry-After is rounded up to seconds, and so must not outweigh the exact one.
 	if exact := wire.FromPushbackMs(md[wire.PushbackMs], nil); exact.Hinted && slices.Equal(md[wire.RetryAfter], []string{wholeSeconds(exact.Hint)}) {

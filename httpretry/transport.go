@@ -30,9 +30,9 @@ type Transport struct {
 	check          func(*http.Response) Verdict
 	withoutHeaders bool
 
-	hosts memo.Map[*host]
-	// firstHost is the name of the first host that was called.
-	firstHost atomic.Pointer[string]
+	// firstHost is the first that was called, and otherHosts are the rest.
+	firstHost  atomic.Pointer[host]
+	otherHosts memo.Map[*host]
 	// durableAcks says, for each URL that a Confirmed request has gone to, whether its last success was
 	// acknowledged as durable. One rule may cover many handlers, so a rule's answers prove nothing.
 	durableAcks memo.Map[*atomic.Bool]
@@ -40,18 +40,23 @@ type Transport struct {
 
 // A host is what a Transport knows about one of the hosts that it calls.
 type host struct {
+	// name is set only for the first.
+	name string
 	// retrier has a circuit breaker of its own, so that a dead host does not pause the calls to another.
 	retrier *policy.Retrier
 	dials   engine.DialFailures
 }
 
-// newHost lets the first host use the Retrier itself. Most Transports have no other, and it then shares its outages
+// host lets the first host use the Retrier itself. Most Transports have no other, and it then shares its outages
 // with a Do on the same Retrier.
-func (t *Transport) newHost(name string) *host {
-	if t.firstHost.CompareAndSwap(nil, &name) || *t.firstHost.Load() == name {
-		return &host{retrier: t.engine.Retrier}
+func (t *Transport) host(name string) *host {
+	if t.firstHost.Load() == nil {
+		t.firstHost.CompareAndSwap(nil, &host{name: name, retrier: t.engine.Retrier})
 	}
-	return &host{retrier: engine.WithOwnGate(t.engine.Retrier)}
+	if first := t.firstHost.Load(); first.name == name {
+		return first
+	}
+	return t.otherHosts.Get(name, func(string) *host { return &host{retrier: engine.WithOwnGate(t.engine.Retrier)} })
 }
 
 // NewTransport returns a Transport for a [policy.Budget], a [*policy.Set] or a [*policy.Retrier]. It makes each
@@ -98,7 +103,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.URL == nil {
 		return nil, errors.New("the request has no URL")
 	}
-	c.host, c.start = t.hosts.Get(req.URL.Host, t.newHost), time.Now()
+	c.host, c.start = t.host(req.URL.Host), time.Now()
 	if err := engine.Begin(req.Context(), &c.state, &t.engine, c, c.describe(enclosing), c.start); err != nil {
 		return nil, err
 	}
