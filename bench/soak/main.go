@@ -30,6 +30,7 @@ const (
 	callers      = 32
 	troubleEvery = time.Second
 	reloadEvery  = 20 * time.Millisecond
+	arrivalEvery = 100 * time.Millisecond
 	// The slack covers what a connection keeps and the runtime's own workers.
 	goroutineSlack, heapSlack = 5, 1 << 20
 )
@@ -97,6 +98,18 @@ func soak(calls int, limit time.Duration) (ok bool, err error) {
 	})
 	wg.Go(func() {
 		reloads, reloadErr = every(trouble, reloadEvery, func(n int) error { return retry.Update(budget(n)) })
+	})
+	// Only calls that begin during an outage can show it, and the callers are all held by the calls that they began
+	// before it. So a few reads also arrive on a schedule.
+	wg.Go(func() {
+		_, _ = every(trouble, arrivalEvery, func(int) error {
+			wg.Go(func() {
+				if _, err := traffic.client.Get(trouble, new(testsvc.GetRequest)); err != nil && trouble.Err() == nil {
+					traffic.lost.Add(1)
+				}
+			})
+			return nil
+		})
 	})
 	made := traffic.run(trouble, calls)
 	took := time.Since(began)
