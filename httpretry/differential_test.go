@@ -13,6 +13,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -83,7 +84,9 @@ type experiment struct {
 func (e experiment) run(t *testing.T, v protocol, p policy.Policy) (o outcome) {
 	t.Helper()
 	var mu sync.Mutex
+	var received []string
 	var handlers []http.HandlerFunc
+	var s *tcpServer
 	for _, handler := range e.handlers {
 		handlers = append(handlers, func(w http.ResponseWriter, r *http.Request) {
 			body, _ := io.ReadAll(r.Body)
@@ -91,12 +94,15 @@ func (e experiment) run(t *testing.T, v protocol, p policy.Policy) (o outcome) {
 			fmt.Fprintln(&text, r.Method, r.RequestURI, r.ContentLength, r.TransferEncoding, r.Close, r.Trailer, string(body))
 			_ = r.Header.Write(&text)
 			mu.Lock()
-			o.Received = append(o.Received, port.ReplaceAllString(ourHeaders.ReplaceAllString(text.String(), ""), "host"))
+			received = append(received, port.ReplaceAllString(ourHeaders.ReplaceAllString(text.String(), ""), "host"))
+			s.read.Store(true)
 			mu.Unlock()
 			handler(w, r)
 		})
 	}
-	s := v.serve(t, handlers...)
+	mu.Lock()
+	s = v.serve(t, handlers...)
+	mu.Unlock()
 	c := &http.Client{Transport: s.base()}
 	if p != nil {
 		c = &newClient(t, p, s.base(), s.URL).Client
@@ -117,6 +123,9 @@ func (e experiment) run(t *testing.T, v protocol, p policy.Policy) (o outcome) {
 		require.NoError(t, resp.Body.Close())
 	}
 	s.Close()
+	mu.Lock() // Close does not wait for the handlers of HTTP/2.
+	defer mu.Unlock()
+	o.Received = slices.Clone(received)
 	if resp != nil {
 		resp.Header.Del("Date")
 		o.Status, o.Body, o.Proto, o.Length, o.Header, o.Trailer = resp.Status, string(text), resp.Proto, resp.ContentLength, resp.Header, resp.Trailer
@@ -159,7 +168,7 @@ func onceReceived(cause error, after time.Duration) preparation {
 	return func(t *testing.T, r *http.Request, s *tcpServer, _ *http.Client) *http.Request {
 		ctx, cancel := context.WithCancelCause(t.Context())
 		go func() {
-			for len(s.arrived()) == 0 && ctx.Err() == nil {
+			for !s.read.Load() && ctx.Err() == nil {
 				time.Sleep(ms)
 			}
 			time.Sleep(after)
@@ -186,6 +195,13 @@ func withStalePool(how staleness) preparation {
 		p.spoil(how)
 		return r
 	}
+}
+
+// neverAnswer is hang for a test that must not see a response. A handler that returns when its caller leaves
+// completes its answer, which may reach a client that is still closing its connection.
+func neverAnswer(w http.ResponseWriter, r *http.Request) {
+	hang(w, r)
+	panic(http.ErrAbortHandler)
 }
 
 func halfAnswer(then http.HandlerFunc) http.HandlerFunc {
@@ -219,16 +235,16 @@ func experiments() map[string]experiment {
 		"a redirect loop":       {handlers: only(answer(307, "", "Location", "/again"))},
 		"an abort":              {handlers: only(abort)},
 		"an abort in the body":  {handlers: only(halfAnswer(abort))},
-		"a cancellation":        {handlers: only(hang), prepare: onceReceived(nil, 0)},
-		"a cause":               {handlers: only(hang), prepare: onceReceived(errCause, 0)},
-		"a cause in the body":   {handlers: only(halfAnswer(hang)), prepare: onceReceived(errCause, patience)},
-		"a deadline":            {handlers: only(hang), prepare: withDeadline},
-		"a deadline, in a body": {handlers: only(halfAnswer(hang)), prepare: withDeadline},
-		"the client's Timeout": {handlers: only(hang), textVaries: true, prepare: func(_ *testing.T, r *http.Request, _ *tcpServer, c *http.Client) *http.Request {
+		"a cancellation":        {handlers: only(neverAnswer), prepare: onceReceived(nil, 0)},
+		"a cause":               {handlers: only(neverAnswer), prepare: onceReceived(errCause, 0)},
+		"a cause in the body":   {handlers: only(halfAnswer(neverAnswer)), prepare: onceReceived(errCause, patience)},
+		"a deadline":            {handlers: only(neverAnswer), prepare: withDeadline},
+		"a deadline, in a body": {handlers: only(halfAnswer(neverAnswer)), prepare: withDeadline},
+		"the client's Timeout": {handlers: only(neverAnswer), textVaries: true, prepare: func(_ *testing.T, r *http.Request, _ *tcpServer, c *http.Client) *http.Request {
 			c.Timeout = patience
 			return r
 		}},
-		"the base's header timeout": {handlers: only(hang), prepare: onBase(func(_ *testing.T, b *http.Transport) { b.ResponseHeaderTimeout = patience })},
+		"the base's header timeout": {handlers: only(neverAnswer), prepare: onBase(func(_ *testing.T, b *http.Transport) { b.ResponseHeaderTimeout = patience })},
 		"a refused dial":            {handlers: only(ok), prepare: dialTo(closedAddress)},
 		"a silent TLS handshake":    {handlers: only(ok), prepare: dialTo(silentAddress)},
 		"an unknown certificate":    {handlers: only(ok), prepare: onBase(func(_ *testing.T, b *http.Transport) { b.TLSClientConfig.ServerName = "other.test" })},

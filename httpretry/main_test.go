@@ -200,6 +200,8 @@ type tcpServer struct {
 	*httptest.Server
 	script
 	conns atomic.Int32
+	// read is for a handler to set once it has read a whole request.
+	read atomic.Bool
 }
 
 type connKey struct{}
