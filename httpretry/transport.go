@@ -116,7 +116,7 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	last, err := run(&c.state, c, c.start)
 	engine.Remember(&c.state, c, err)
 	// A response would pass for the server's last word on a write that may yet succeed.
-	undecided := err != nil && errors.Is(err, errUndecided) && errors.As(err, new(*policy.Error))
+	undecided := errors.Is(err, errUndecided) && errors.As(err, new(*policy.Error))
 	// A caller that has stopped waiting gets the reason, since it could not read the body.
 	if last != nil && last.response != nil && !undecided && (err == nil || req.Context().Err() == nil) {
 		return last.handOver(), nil

@@ -16,7 +16,7 @@ import (
 // file's offset, so an attempt gets its own only once those of the attempt before it can be read no more.
 type requestBody struct {
 	request *http.Request
-	// sent says that the request's own Body has gone to the base transport, and reopened that GetBody has been called.
+	// sent says that the request's own Body has gone to the base transport, and reopened that copyTo has called GetBody.
 	sent, reopened bool
 	// lent is what the latest attempt has been given, or nil.
 	lent *loan
@@ -33,7 +33,6 @@ func (b *requestBody) open(ctx context.Context) (io.ReadCloser, error) {
 	}
 	b.lent = &loan{getBody: b.request.GetBody}
 	if b.sent || b.reopened {
-		b.reopened = true
 		return b.lent.again()
 	}
 	b.sent = true

@@ -84,10 +84,7 @@ func vendorsVerdict(resp *http.Response) Verdict {
 func (c *httpCall) judge(a *attempt, v Verdict) engine.Result {
 	resp, signals := a.response, signalsIn(a.response.Header)
 	vendors := vendorsVerdict(resp)
-	// An API that deduplicates answers 409 while the key's first request is still running. That is no refusal.
-	unanswered, _ := a.watch.unanswered()
-	running := resp.StatusCode == http.StatusConflict && a.key != "" && (c.mayBeRunning.Load() || unanswered > 0) &&
-		v == Verdict{} && !vendors.stop && resp.Header.Get(wire.Replayed) == ""
+	running := v == Verdict{} && !vendors.stop && c.conflictsWithItself(a)
 	switch {
 	case running && signals[wire.RetryAfter] == nil:
 		v = RetryAfter(c.pollInterval(a))
@@ -111,6 +108,16 @@ func (c *httpCall) judge(a *attempt, v Verdict) engine.Result {
 	r.Trailer, r.Unprocessed = signals, v.unprocessed
 	r.Overloaded = len(signals[wire.EnvoyRateLimited])+len(signals[wire.EnvoyOverloaded]) > 0
 	return r
+}
+
+// conflictsWithItself reports whether a's response is the 409 that an API which deduplicates gives while the key's first
+// request is still running. That is no refusal.
+func (c *httpCall) conflictsWithItself(a *attempt) bool {
+	if a.response.StatusCode != http.StatusConflict || a.key == "" || a.response.Header.Get(wire.Replayed) != "" {
+		return false
+	}
+	unanswered, _ := a.watch.unanswered()
+	return c.mayBeRunning.Load() || unanswered > 0
 }
 
 var errUndecided = errors.New("the outcome is unknown, since an earlier attempt may still be running")
