@@ -39,7 +39,8 @@ var (
 	traefik = proxy{program: "traefik", file: "traefik.yml", args: []string{"--configFile=traefik.yml"}}
 
 	retryingHAProxy = proxy{haproxy.program, haproxy.file, haproxy.args, []string{
-		"retries 0", "retries 3\n  retry-on all-retryable-errors", "timeout server 30s", "timeout server 200ms",
+		// HAProxy retries only a request that it had whole when it passed it on, so it must wait for the message.
+		"retries 0", "retries 3\n  retry-on all-retryable-errors\n  option http-buffer-request", "timeout server 30s", "timeout server 200ms",
 	}}
 )
 
