@@ -1,11 +1,14 @@
 package pgstore
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -52,12 +55,27 @@ func WithSweepInterval(interval time.Duration) Option {
 // renewals. route comes from pgxpool.ParseConfig and must reach the same tables. Its sizes are ignored.
 func WithRenewalRoute(route *pgxpool.Config) Option {
 	return option(func(c *config) error {
-		if route == nil || route.ConnConfig == nil {
+		if !wasParsed(route) {
 			return errors.New("WithRenewalRoute needs a config from pgxpool.ParseConfig")
 		}
 		c.renewalRoute = route
 		return nil
 	})
+}
+
+// wasParsed reports whether all of a config came from pgxpool.ParseConfig. pgx tells that only by panicking, and for the
+// inner parts not until it connects, so this tries both with a config that cannot reach the network.
+func wasParsed(route *pgxpool.Config) (ok bool) {
+	defer func() { ok = recover() == nil }()
+	route = route.Copy()
+	route.MaxConns, route.MinConns, route.MinIdleConns, route.ConnConfig.Tracer = 1, 0, 0, nil
+	route.ConnConfig.LookupFunc = func(context.Context, string) ([]string, error) { return nil, net.ErrClosed }
+	route.ConnConfig.DialFunc = func(context.Context, string, string) (net.Conn, error) { return nil, net.ErrClosed }
+	_, _ = pgx.ConnectConfig(context.Background(), route.ConnConfig) // It always fails.
+	if pool, err := pgxpool.NewWithConfig(context.Background(), route); err == nil {
+		pool.Close()
+	}
+	return true
 }
 
 // WithLogger sends word of a failed sweep to logger. The default, and nil, is whatever slog.Default

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -156,6 +158,16 @@ func TestTables(t *testing.T) {
 		assert.ErrorContains(t, err, "WithSweepInterval")
 		_, err = pgstore.New(pool, pgstore.WithRenewalRoute(nil))
 		assert.ErrorContains(t, err, "WithRenewalRoute")
+	})
+	t.Run("a renewal route that was built by hand is an error", func(t *testing.T) {
+		pool := testdb.Pool(t, server.Schema(t))
+		parsed, ownConn, ownAddress := pool.Config(), pool.Config(), pool.Config()
+		ownConn.ConnConfig = &pgx.ConnConfig{Config: parsed.ConnConfig.Config}
+		ownAddress.ConnConfig.Config = pgconn.Config{Host: parsed.ConnConfig.Host}
+		for _, route := range []*pgxpool.Config{{}, {ConnConfig: new(pgx.ConnConfig)}, {ConnConfig: parsed.ConnConfig}, ownConn, ownAddress} {
+			_, err := pgstore.New(pool, pgstore.WithRenewalRoute(route))
+			assert.ErrorContains(t, err, "pgxpool.ParseConfig")
+		}
 	})
 	t.Run("each renewal of a batch gets its own answer", func(t *testing.T) {
 		store := open(t, migrated(t, server.Schema(t)))
