@@ -131,9 +131,9 @@ func (c *httpCall) Destination() uint64 {
 	return sum
 }
 
-func (c *httpCall) DurableAck() *atomic.Bool {
+func (c *httpCall) Confirmation() *engine.Confirmation {
 	req := c.request
-	return c.transport.durableAcks.Get(req.Method+" "+req.Host+" "+req.URL.String(), func(string) *atomic.Bool { return new(atomic.Bool) })
+	return c.transport.confirmations.Get(req.Method+" "+req.Host+" "+req.URL.String(), engine.NewConfirmation)
 }
 
 // EndpointName names the handler that the request is for, as well as a client can. One rule may cover many handlers,

@@ -33,9 +33,9 @@ type Transport struct {
 	// firstHost is the first that was called, and otherHosts are the rest.
 	firstHost  atomic.Pointer[host]
 	otherHosts memo.Map[*host]
-	// durableAcks says, for each URL that a Confirmed request has gone to, whether its last success was
-	// acknowledged as durable. One rule may cover many handlers, so a rule's answers prove nothing.
-	durableAcks memo.Map[*atomic.Bool]
+	// confirmations has an entry for each URL that a Confirmed request has gone to. One rule may cover many handlers,
+	// so a rule's answers prove nothing.
+	confirmations memo.Map[*engine.Confirmation]
 }
 
 // A host is what a Transport knows about one of the hosts that it calls.

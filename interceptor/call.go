@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"hash/maphash"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -77,10 +76,13 @@ type requestTo struct {
 	request any
 }
 
-func (r requestTo) Message() any             { return r.request }
-func (r requestTo) Digest() (uint64, bool)   { return message.Digest(r.request) }
-func (r requestTo) Fingerprint() []byte      { return keys.Fingerprint(r.request) }
-func (r requestTo) DurableAck() *atomic.Bool { return r.client.conns.get(r.cc).durableAck(r.method) }
+func (r requestTo) Message() any           { return r.request }
+func (r requestTo) Digest() (uint64, bool) { return message.Digest(r.request) }
+func (r requestTo) Fingerprint() []byte    { return keys.Fingerprint(r.request) }
+
+func (r requestTo) Confirmation() *engine.Confirmation {
+	return r.client.conns.get(r.cc).confirmations.Get(r.method, engine.NewConfirmation)
+}
 
 func (r requestTo) Address() string {
 	if r.cc == nil {

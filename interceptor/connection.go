@@ -55,14 +55,10 @@ func (cs *connections) sweep() {
 }
 
 type connection struct {
-	// durableAcks says, for each Confirmed method, whether its last OK answer was acknowledged as durable.
-	durableAcks memo.Map[*atomic.Bool]
+	// confirmations has an entry for each Confirmed method.
+	confirmations memo.Map[*engine.Confirmation]
 
 	dialFailures engine.DialFailures
-}
-
-func (c *connection) durableAck(method string) *atomic.Bool {
-	return c.durableAcks.Get(method, func(string) *atomic.Bool { return new(atomic.Bool) })
 }
 
 // dialled ends a streak of dial failures.

@@ -114,7 +114,8 @@ const (
 	// Keyed calls carry a key and are retried even if they may have run: a write is repeated unless the server deduplicates.
 	Keyed Safety = "keyed"
 	// Confirmed calls carry a key. They are retried if they never left the client, or if the method's
-	// last OK answer on the connection said that the server deduplicates durably.
+	// answers on the connection have said that the server deduplicates durably. Confirmed is the safe choice when
+	// nobody has told you whether the server does. If you know that it does, Keyed also retries the first call.
 	Confirmed Safety = "confirmed"
 	// Unsafe calls are retried only if they provably never left the client.
 	Unsafe Safety = "unsafe"

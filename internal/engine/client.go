@@ -61,6 +61,8 @@ type keySupport struct {
 	warnedOfNoAck, warnedOfOrder, warnedOfSpread atomic.Bool
 }
 
+func newKeySupport(string) *keySupport { return new(keySupport) }
+
 // An Endpoint names what an HTTP request is for. Its Method will not do, since one rule may cover many handlers.
 type Endpoint interface{ EndpointName() string }
 
@@ -71,7 +73,7 @@ func (c *Driver) keySupport() *keySupport {
 		if c.endpoint != nil {
 			name = c.endpoint.EndpointName()
 		}
-		c.support = c.client.methods.Get(name, func(string) *keySupport { return new(keySupport) })
+		c.support = c.client.methods.Get(name, newKeySupport)
 	}
 	return c.support
 }

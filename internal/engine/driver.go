@@ -5,7 +5,6 @@ import (
 	"context"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/health/replica"
@@ -58,9 +57,8 @@ type Target interface {
 	Address() string
 	// Fingerprint returns a hash of the request message that holds in any process, or nil if it cannot be hashed.
 	Fingerprint() []byte
-	// DurableAck returns where to keep whether this method's last success on this connection was
-	// acknowledged as durable.
-	DurableAck() *atomic.Bool
+	// Confirmation returns where to keep what is learnt about this method on this connection, if it is Confirmed.
+	Confirmation() *Confirmation
 }
 
 // A Driver takes one call through policy's state machine. It also holds the call's key, and what it tells the handler
@@ -78,8 +76,8 @@ type Driver struct {
 	endpoint Endpoint
 	// support is nil until keySupport has looked it up.
 	support *keySupport
-	// durableAck is nil unless the method is Confirmed.
-	durableAck *atomic.Bool
+	// confirmation is nil unless the method is Confirmed.
+	confirmation *Confirmation
 
 	// askedKeys is what the caller said about the key.
 	askedKeys keyRequest
@@ -141,7 +139,7 @@ func Begin[T Target](ctx context.Context, c *Driver, client *Client, target T, r
 		return err
 	}
 	if c.budget.Safety == policy.Confirmed {
-		c.durableAck = target.DurableAck()
+		c.confirmation = target.Confirmation()
 	}
 	if c.key == "" {
 		if err := chooseKey(c, target, req); err != nil {
@@ -203,7 +201,7 @@ func (c *Driver) countWrite(hazard layer.Hazard) {
 }
 
 func (c *Driver) deduplicated() bool {
-	return c.durableAck != nil && c.key != "" && c.durableAck.Load()
+	return c.confirmation != nil && c.key != "" && c.confirmation.durable.Load()
 }
 
 // MayRepeat reports whether the call's Safety, and all that is known of its server, allow a request that may have run

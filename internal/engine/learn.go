@@ -1,7 +1,10 @@
 package engine
 
 import (
+	"errors"
+	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -45,8 +48,34 @@ func (c *Driver) learnFromAnswer(route *replica.Route, r *Result, now time.Time)
 		if !c.stream {
 			c.noteExposure(s, route.Replica(), r)
 		}
-	case c.budget.Safety == policy.Confirmed && succeeded && !c.stream:
-		store(c.durableAck, len(ack) == 1 && ack[0] == wire.AckDurable)
+	// A failure with no acknowledgement shows nothing, since it may have come from a proxy.
+	case c.budget.Safety == policy.Confirmed && (succeeded || len(ack) > 0) && !c.stream:
+		store(&c.confirmation.durable, len(ack) == 1 && ack[0] == wire.AckDurable)
+		store(&c.confirmation.known, true)
+	}
+}
+
+// A Confirmation is what the answers to a Confirmed method have shown about its server. The zero value knows nothing.
+type Confirmation struct {
+	// known is set by a success or an acknowledgement. durable says whether the last of those named a durable store.
+	known, durable atomic.Bool
+}
+
+// NewConfirmation builds an entry of a memo.Map.
+func NewConfirmation(string) *Confirmation { return new(Confirmation) }
+
+// warnIfUnconfirmed explains a call that ended with err only because nothing is known of its server yet. The reason
+// in the log is `unsafe` either way, so the user could not otherwise tell it from a server that does not deduplicate.
+func (c *Driver) warnIfUnconfirmed(err error) {
+	if c.confirmation == nil || c.confirmation.known.Load() || c.stream || c.key == "" {
+		return
+	}
+	if e, ok := errors.AsType[*policy.Error](err); !ok || e.Reason != policy.ReasonUnsafe {
+		return
+	}
+	if !c.client.methods.Get(c.method, newKeySupport).warnedOfNoAck.Swap(true) {
+		c.warn("a Confirmed call was not retried, since the client is still unsure whether the server deduplicates",
+			slog.String("advice", "no answer has acknowledged a key yet; if you know that the server deduplicates, make the method Keyed"))
 	}
 }
 

@@ -111,5 +111,6 @@ func (c *Driver) judge(sent policy.Step, route *replica.Route, r *Result, now ti
 	}
 	r.Err = report
 	next := c.fail(sent, r.Failure, now)
+	c.warnIfUnconfirmed(next.Err)
 	return next, report.Reading
 }
