@@ -6,7 +6,8 @@
 //
 // On the server, [UnaryServerInterceptor] runs a handler once for each key, and replays its answer to duplicates.
 // It keeps the answers in a [Store]: [NewMemoryStore] for one process, or package pgstore or redisstore for
-// several. A handler that deduplicates by itself reads the key with [KeyFromContext].
+// several. A handler that deduplicates by itself reads the key with [KeyFromContext]. One that makes several writes
+// reads prices and the like through [Remember], so that a rerun makes the same writes.
 //
 // docs/keys.md and docs/deduplication.md in the repository say what is promised, and when a write can still be
 // repeated.

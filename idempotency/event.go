@@ -32,7 +32,8 @@ const (
 // These are reported beside a call's own Outcome.
 const (
 	// OutcomeSaveFailed is a failure to save a result or to release a key. It is reported once for
-	// the first try, and once more if the tries that follow are given up.
+	// the first try, and once more if the tries that follow are given up. It is also reported when the store fails
+	// [Remember].
 	OutcomeSaveFailed Outcome = "save_failed"
 	// OutcomeEvicted is a claim that made the store drop other records before their time.
 	OutcomeEvicted Outcome = "evicted"

@@ -14,6 +14,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/run/keys"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
+	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
 
 var (
@@ -127,6 +128,7 @@ func (e *execution) settle(reply any, err error) (any, error) {
 	a := e.recorder.answer(reply, err)
 	end := ending{
 		err: err, transaction: e.transaction(reply), context: e.contextState(), unrepeatable: e.run.Writes().Unrepeatable(),
+		rerunOn: e.rerunOn,
 	}
 	if end.forbidsRetry() {
 		a.forbidRetry()
@@ -153,13 +155,16 @@ func (e *execution) settle(reply any, err error) (any, error) {
 	} else {
 		e.note(outcome, nil)
 	}
+	if source == fromHandler && end.keepsDoubtfulError() {
+		e.warnOfKeptError(fault.Status(err).Code())
+	}
 	switch source {
 	case fromOwnRecord:
 		return e.committed()
 	case fromAnyRecord:
 		return e.reclaim(a, result)
 	case fromNobody:
-		return nil, errAskAgain
+		return e.askAgain()
 	default:
 		return e.recorder.send(a)
 	}
@@ -206,7 +211,7 @@ func (e *execution) reclaim(a answer, result []byte) (any, error) {
 	if result != nil && !e.transacted.Load() {
 		switch entry, _ := e.ask(context.WithoutCancel(e.ctx)); { // A store that fails gives an empty entry.
 		case entry.Granted:
-			if !errors.Is(e.save(result), ErrLeaseLost) {
+			if err := e.save(result); err == nil || errors.Is(err, ErrFinished) {
 				return e.recorder.send(a)
 			}
 		case entry.Result != nil:
@@ -215,7 +220,12 @@ func (e *execution) reclaim(a answer, result []byte) (any, error) {
 			}
 		}
 	}
-	a = answer{err: errAskAgain}
+	return e.askAgain()
+}
+
+// askAgain answers that the result is not known here.
+func (e *execution) askAgain() (any, error) {
+	a := answer{err: errAskAgain}
 	if e.run.Writes().Unrepeatable() {
 		a.forbidRetry()
 	}

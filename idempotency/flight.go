@@ -25,6 +25,8 @@ type flight struct {
 	answered chan struct{}
 	result   []byte
 	storeErr error
+	// unsaved is set with result if the store has not taken that yet.
+	unsaved *execution
 
 	// The mu of flights guards these.
 	members int
@@ -76,11 +78,14 @@ func (fs *flights) pin(f *flight) (unpin func()) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	f.pinned = true
-	return func() {
-		fs.mu.Lock()
-		defer fs.mu.Unlock()
-		fs.remove(f)
-	}
+	return func() { fs.drop(f) }
+}
+
+// drop makes later copies start a flight of their own.
+func (fs *flights) drop(f *flight) {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	fs.remove(f)
 }
 
 // remove needs mu.

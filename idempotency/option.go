@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/selector"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/retrybudget/retrybudget/internal/run/keys"
@@ -23,17 +24,21 @@ type config struct {
 
 	detach, lease, retention time.Duration
 	maxResult, maxDetached   int
+	rerunOn                  []codes.Code
 
 	logger    *slog.Logger
 	observers []func(context.Context, Event)
 }
 
-const shortestLease = 100 * time.Millisecond
+const (
+	shortestLease    = 100 * time.Millisecond
+	defaultMaxResult = 1 << 20
+)
 
 func newConfig(opts []Option) (config, error) {
 	c := config{
 		detach: 30 * time.Second, lease: 10 * time.Second, retention: 24 * time.Hour,
-		maxResult: 1 << 20, maxDetached: 1000,
+		maxResult: defaultMaxResult, maxDetached: 1000,
 	}
 	for _, o := range opts {
 		if o == nil {
@@ -97,6 +102,24 @@ func WithFingerprint(fingerprint func(ctx context.Context, req proto.Message) ([
 			return errors.New("WithFingerprint needs a function")
 		}
 		c.fingerprint = fingerprint
+		return nil
+	})
+}
+
+// WithRerunOn adds to the codes with which a handler's error releases its key, so that the next duplicate runs the
+// handler again. Without it, an Internal from a database that was briefly away is replayed until its record expires.
+// Use it only if every effect of the handlers is a keyed call or commits with [FinishWith]. A plain Go error is Unknown.
+//
+// A panic, [policy.Permanent], and an error after a write that a rerun would repeat are still kept. Clients retry the
+// code by themselves only if it is in their budget's RetryOn.
+func WithRerunOn(list ...codes.Code) Option {
+	return option(func(c *config) error {
+		for _, code := range list {
+			if code == codes.OK || code > codes.Unauthenticated {
+				return fmt.Errorf("WithRerunOn needs the codes of errors, not %v", code)
+			}
+		}
+		c.rerunOn = append(c.rerunOn, list...)
 		return nil
 	})
 }
@@ -165,7 +188,7 @@ func WithRetention(retention time.Duration) Option {
 }
 
 // WithMaxResultSize sets the most bytes kept of an answer, its metadata included. A larger one is
-// delivered, and its duplicates get FailedPrecondition. The default is 1 MiB.
+// delivered, and its duplicates get FailedPrecondition. It also limits each value of [Remember]. The default is 1 MiB.
 func WithMaxResultSize(bytes int) Option {
 	return option(func(c *config) error {
 		if bytes <= 0 {

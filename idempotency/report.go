@@ -7,7 +7,10 @@ import (
 	"log/slog"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"google.golang.org/grpc/codes"
 )
 
 // observerPanicked only goes to the log.
@@ -28,6 +31,24 @@ var troubles = map[Outcome]struct {
 
 func (c *keyedRequest) note(outcome Outcome, err error) {
 	c.report(c.ctx, Event{Method: c.method, Outcome: outcome, Err: err})
+}
+
+func (c *keyedRequest) noteEvictions(entry Entry) {
+	if entry.Evicted > 0 {
+		c.report(c.ctx, Event{Method: c.method, Outcome: OutcomeEvicted, Evicted: entry.Evicted})
+	}
+}
+
+// warnOfKeptError explains, once for each method, why a failure will keep coming back after its cause has gone.
+func (c *keyedRequest) warnOfKeptError(code codes.Code) {
+	defer func() { _ = recover() }() // There is nowhere to report a logger that panics.
+	if c.warnedOfKept.Get(c.method, func(string) *atomic.Bool { return new(atomic.Bool) }).Swap(true) {
+		return
+	}
+	cmp.Or(c.logger, slog.Default()).LogAttrs(c.ctx, slog.LevelWarn,
+		"a handler's error was stored, and will be replayed to every duplicate until its record expires",
+		slog.String("method", c.method), slog.String("code", code.String()), slog.String("retention", c.retention.String()),
+		slog.String("advice", "if the failure can pass and a rerun is safe, return Unavailable, or list the code in idempotency.WithRerunOn"))
 }
 
 // report never panics. Its callers may hold a lease, and some run on goroutines of ours.

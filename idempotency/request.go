@@ -116,9 +116,13 @@ func (c *keyedRequest) takeFingerprint() (err error) {
 
 // recordID must never change: a record that is not found is a second run.
 func recordID(scope, method, key string) [sha256.Size]byte {
+	return hashFields("retrybudget/record/1", scope, method, key)
+}
+
+func hashFields(fields ...string) [sha256.Size]byte {
 	var space [512]byte
 	text := space[:0]
-	for _, field := range [...]string{"retrybudget/record/1", scope, method, key} {
+	for _, field := range fields {
 		text = appendField(text, field)
 	}
 	return sha256.Sum256(text)

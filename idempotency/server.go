@@ -38,10 +38,10 @@ var (
 //
 // A handler's error says whether it may be run again. Unavailable, ResourceExhausted, DeadlineExceeded, Aborted,
 // Unauthenticated, PermissionDenied and [policy.Temporary] release the key, so return them only if there
-// was no effect. So does Canceled once the handler's context has ended. Any other error is kept as the result, and
-// so is a ResourceExhausted for a message's size. A panic is kept as Internal, and goes on. [policy.Permanent], and
-// any error after a downstream write that a rerun would repeat, are kept whatever their code, and tell the client
-// not to retry.
+// was no effect. So does Canceled once the handler's context has ended, and any code of [WithRerunOn]. Any other error
+// is kept as the result, and so is a ResourceExhausted for a message's size. A panic is kept as Internal, and goes on.
+// [policy.Permanent], and any error after a downstream write that a rerun would repeat, are kept whatever their code,
+// and tell the client not to retry. A handler that may be run again reads what can change through [Remember].
 //
 // A server that dies between the effect and the saving of the result leaves the key to be run again,
 // unless both are in one transaction: see [FinishWith].
@@ -97,6 +97,8 @@ type deduplicator struct {
 	// detached counts the handlers that are running though their callers have left.
 	detached atomic.Int64
 	quiet    logLimiter
+	// warnedOfKept keeps the warning about a kept error to one line for each method.
+	warnedOfKept memo.Map[*atomic.Bool]
 	// unsaved is the memory held by saves that are being tried again.
 	unsaved atomic.Int64
 }
@@ -131,20 +133,32 @@ func (d *deduplicator) intercept(ctx context.Context, req any, info *grpc.UnaryS
 		return passThrough()
 	}
 	c.watched = watched
-	f := d.flights.join(c.claim)
-	defer d.flights.leave(f)
+	return c.join(req, handler)
+}
+
+// join answers the request together with its other copies in this process.
+func (c *keyedRequest) join(req any, handler grpc.UnaryHandler) (any, error) {
+	f := c.flights.join(c.claim)
+	defer c.flights.leave(f)
 	select {
 	case f.leader <- struct{}{}:
 		return c.lead(f, req, handler)
-	case <-f.answered:
-		if f.result == nil {
-			return nil, c.storeFailed(f.storeErr)
-		}
-		return c.replay(f.result)
-	case <-ctx.Done():
-		watched.NoteCollectable()
+	case <-c.ctx.Done():
+		c.watched.NoteCollectable()
 		return nil, c.abandon()
+	case <-f.answered:
 	}
+	if f.result == nil {
+		return nil, c.storeFailed(f.storeErr)
+	}
+	switch err := f.unsaved.confirm(f.result); {
+	case errors.Is(err, ErrLeaseLost):
+		c.flights.drop(f)
+		return c.join(req, handler)
+	case err != nil:
+		return nil, c.storeFailed(err)
+	}
+	return c.replay(f.result)
 }
 
 // lead asks the store, on behalf of all the copies of the call in this process, until it has the key or an answer.
@@ -189,9 +203,7 @@ func (c *keyedRequest) ask(ctx context.Context) (Entry, error) {
 			c.claim.Fingerprint = plain.Fingerprint
 		}
 	}
-	if entry.Evicted > 0 {
-		c.report(c.ctx, Event{Method: c.method, Outcome: OutcomeEvicted, Evicted: entry.Evicted})
-	}
+	c.noteEvictions(entry)
 	return entry, err
 }
 

@@ -2,6 +2,7 @@ package idempotency
 
 import (
 	"errors"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 
@@ -18,6 +19,8 @@ type ending struct {
 	context     contextState
 	// unrepeatable says that the handler sent a write that a second run would repeat.
 	unrepeatable bool
+	// rerunOn holds the codes of WithRerunOn.
+	rerunOn []codes.Code
 }
 
 // A transaction says how far the handler got with FinishWith.
@@ -89,7 +92,12 @@ func (e ending) errorAllowsRerun() bool {
 	if _, temporary := fault.Classification(e.err); temporary {
 		return true
 	}
-	switch st := fault.Status(e.err); st.Code() {
+	st := fault.Status(e.err)
+	// A panic may have come between an effect and its record, whatever the handler's errors promise.
+	if slices.Contains(e.rerunOn, st.Code()) && !errors.Is(e.err, errPanicked) {
+		return true
+	}
+	switch st.Code() {
 	case codes.Aborted, codes.Unauthenticated, codes.PermissionDenied:
 		return true
 	case codes.Canceled:
@@ -98,6 +106,12 @@ func (e ending) errorAllowsRerun() bool {
 	default:
 		return policy.Budget{}.Retryable(st.Err())
 	}
+}
+
+// keepsDoubtfulError reports whether an error is kept only because its code, such as Internal, does not say what
+// happened. Many handlers use such a code for a dependency that is down, and would rather be run again.
+func (e ending) keepsDoubtfulError() bool {
+	return e.err != nil && e.disposal() == keep && !e.mustNotRerun() && !errors.Is(e.err, errPanicked) && !fault.IsFinal(e.err)
 }
 
 // A source is where the caller's answer comes from.
@@ -121,7 +135,7 @@ func (e ending) conclude(saveErr error) (Outcome, source) {
 		return OutcomeExecuted, fromOwnRecord
 	case errors.Is(saveErr, ErrLeaseLost):
 		return OutcomeLeaseLost, fromAnyRecord
-	case released && e.context == contextLostLease:
+	case errors.Is(saveErr, errUnconfirmed), released && e.context == contextLostLease:
 		return OutcomeLeaseLost, fromNobody
 	}
 
@@ -129,8 +143,8 @@ func (e ending) conclude(saveErr error) (Outcome, source) {
 	if released {
 		outcome = OutcomeReleased
 	}
-	// With the store out of reach, a handler's error does not show whether its transaction, or that of a
-	// later holder, has committed. A success is delivered regardless: to withhold it would invite a second run.
+	// With the store out of reach, a handler's error does not show whether its transaction has committed. A success is
+	// delivered regardless: the lease is still ours, and to withhold the reply would invite a second run.
 	if e.err != nil && saveErr != nil && transacted && !e.unrepeatable {
 		return outcome, fromNobody
 	}

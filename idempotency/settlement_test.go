@@ -19,6 +19,7 @@ var (
 )
 
 func TestDisposal(t *testing.T) {
+	listed := []codes.Code{codes.Internal}
 	for name, c := range map[string]struct {
 		ending
 		want disposal
@@ -44,6 +45,10 @@ func TestDisposal(t *testing.T) {
 		"any error after the lease lapsed":           {ending{err: errBug, context: contextLostLease}, release, false},
 		"a lapsed lease, after a write that repeats": {ending{err: errBug, context: contextLostLease, unrepeatable: true}, keep, true},
 		"any error after a transaction":              {ending{err: errBug, transaction: wroteThisReply}, release, false},
+		"a code that was listed":                     {ending{err: errBug, rerunOn: listed}, release, false},
+		"a listed code, after a write that repeats":  {ending{err: errBug, rerunOn: listed, unrepeatable: true}, keep, true},
+		"a listed code that is Permanent":            {ending{err: policy.Permanent(errBug), rerunOn: listed}, keep, true},
+		"a panic, though Internal is listed":         {ending{err: errPanicked, rerunOn: listed}, keep, false},
 		"a panic after a transaction":                {ending{err: errPanicked, transaction: mayHaveCommitted}, keep, false},
 	} {
 		assert.Equal(t, c.want, c.disposal(), name)
@@ -60,10 +65,11 @@ func TestConclusion(t *testing.T) {
 		outcome Outcome
 		source  source
 	}{
-		"kept":                                              {ending{}, nil, OutcomeExecuted, fromHandler},
-		"released":                                          {ending{err: errBusy}, nil, OutcomeReleased, fromHandler},
-		"a success that could not be saved":                 {ending{transaction: mayHaveCommitted}, unreachable, OutcomeExecuted, fromHandler},
-		"an error that could not be saved":                  {ending{err: errDeclined}, unreachable, OutcomeExecuted, fromHandler},
+		"kept":                              {ending{}, nil, OutcomeExecuted, fromHandler},
+		"released":                          {ending{err: errBusy}, nil, OutcomeReleased, fromHandler},
+		"a success that could not be saved": {ending{transaction: mayHaveCommitted}, unreachable, OutcomeExecuted, fromHandler},
+		"an error that could not be saved":  {ending{err: errDeclined}, unreachable, OutcomeExecuted, fromHandler},
+		"a success that could not be saved in time":         {ending{}, errUnconfirmed, OutcomeLeaseLost, fromNobody},
 		"a save that was sent twice":                        {ending{}, ErrFinished, OutcomeExecuted, fromHandler},
 		"a success after a takeover":                        {ending{}, ErrLeaseLost, OutcomeLeaseLost, fromAnyRecord},
 		"an error after a takeover":                         {ending{err: errDeclined}, ErrLeaseLost, OutcomeLeaseLost, fromAnyRecord},

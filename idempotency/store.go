@@ -50,7 +50,8 @@ type Claim struct {
 	ID [sha256.Size]byte
 	// Fingerprint is a hash of the request.
 	Fingerprint [sha256.Size]byte
-	// Holder is random, and new for each call. It fences off the calls that held the key before.
+	// Holder is random, and new for each call. It fences off the calls that held the key before. For a value of
+	// [Remember], every run uses the same one, which no other record has.
 	Holder [16]byte
 	// Lease is how long after Claim or Renew nobody may take the record over.
 	Lease time.Duration

@@ -55,6 +55,20 @@ func Do(ctx context.Context, p Policy, fn func(context.Context) error, opts ...D
 	return r.Do(ctx, fn, opts...)
 }
 
+// DoValue is [Do] for a function that returns a value. It returns that of the run which succeeded, or else the zero
+// value with Do's error. Pass a [Retrier] as p to share its allowance.
+func DoValue[T any](ctx context.Context, p Policy, fn func(context.Context) (T, error), opts ...DoOption) (T, error) {
+	var result T
+	err := Do(ctx, p, func(ctx context.Context) error {
+		value, err := fn(ctx)
+		if err == nil {
+			result = value
+		}
+		return err
+	}, opts...)
+	return result, err
+}
+
 // Do runs fn until it succeeds or the budget says no more. fn runs on the caller's goroutine, and
 // must return when its context ends. [Budget.Retryable] says which errors are retried; under a
 // budget that is Unsafe or Confirmed none is, since nothing proves that fn had no effect.
@@ -62,7 +76,7 @@ func Do(ctx context.Context, p Policy, fn func(context.Context) error, opts ...D
 // Do is one layer with the calls that fn makes through interceptor, httpretry or a nested Do. It does not
 // retry what they gave up on, nor after they sent a write that a rerun would repeat, and on its own
 // retries they get one attempt each. Every run gives the same write the same idempotency key. A write is
-// the same if its method and request are; name one whose request varies with idempotency.Step.
+// the same if its method and request are, so read what may change between runs through idempotency.Remember.
 //
 // So fn must start from the beginning each time. If it carries on where it stopped, a write that equals one
 // of an earlier run is taken for that one, unless a Step tells them apart. A write that every run must make
@@ -87,8 +101,8 @@ func (r *Retrier) Do(ctx context.Context, fn func(context.Context) error, opts .
 		return err
 	}
 	defer c.endLoop()
-	for loop := o.keys(c.run); c.awaitRun(&step); {
-		step = c.reportRun(step, c.runOnce(step, fn, loop))
+	for loop, values := o.keys(c.run), new(layer.Values); c.awaitRun(&step); {
+		step = c.reportRun(step, c.runOnce(step, fn, loop, values))
 	}
 	return step.Err
 }
@@ -135,18 +149,18 @@ func (c *Call) reportRun(sent Step, f Failure) Step {
 }
 
 // beginRun begins a run of the call's function, on the terms that Do and Keep have in common.
-// keeper is nil for a Do.
-func (c *Call) beginRun(ctx context.Context, terms layer.Terms, keeper *layer.Keeper) *layer.Run {
-	c.inner = &layer.Loop{Gate: c.retrier.gate, Ticket: c.holds.ticket, Keeper: keeper}
+// keeper is nil for a Do, and values for a Keep.
+func (c *Call) beginRun(ctx context.Context, terms layer.Terms, keeper *layer.Keeper, values *layer.Values) *layer.Run {
+	c.inner = &layer.Loop{Gate: c.retrier.gate, Ticket: c.holds.ticket, Keeper: keeper, Values: values}
 	terms.KeepsPushback, terms.Loop = true, c.inner
 	return layer.Begin(ctx, terms)
 }
 
 // runOnce is one attempt of a Do.
-func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop) Failure {
+func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop, values *layer.Values) Failure {
 	ctx, cancel := context.WithDeadline(c.ctx, step.Deadline)
 	defer cancel()
-	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()}, nil)
+	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()}, nil, values)
 	defer run.End()
 
 	err := fn(run)

@@ -85,7 +85,7 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	defer cancel()
 	k, began := &keptRun{call: c, step: step, keeper: keeper}, time.Now()
 	keeper.IdleTimeout, keeper.OnAnswer = c.budget.IdleTimeout, k.establish
-	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1}, keeper)
+	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1}, keeper, nil)
 	defer k.end()
 	if c.awaited() {
 		// Other calls may be waiting for this run's result, which could be weeks away. If the function uses none of our

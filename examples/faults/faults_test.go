@@ -4,7 +4,6 @@ package faults_test
 import (
 	"context"
 	"log/slog"
-	"net"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,8 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
@@ -48,6 +45,7 @@ func TestAHungAttemptIsRetried(t *testing.T) {
 		require.NoError(t, err)
 		arrivals := faults.Arrivals(get)
 		require.Len(t, arrivals, 2)
+		assert.True(t, arrivals[1].IsRetry())
 		assert.Greater(t, arrivals[1].Time.Sub(arrivals[0].Time), 1500*time.Millisecond)
 	})
 }
@@ -60,19 +58,9 @@ func (shop) Get(context.Context, *testsvc.GetRequest) (*testsvc.GetResponse, err
 	return new(testsvc.GetResponse), nil
 }
 
-// connect serves in memory, because synctest's clock does not advance while a goroutine waits on a real socket.
 func connect(t *testing.T, server *grpc.Server) testsvc.TestServiceClient {
-	listener := bufconn.Listen(1 << 16)
 	testsvc.RegisterTestServiceServer(server, shop{})
-	go server.Serve(listener) //nolint:errcheck // It ends with Stop.
-	t.Cleanup(server.Stop)
-
 	retry, err := interceptor.New(policy.WebRequest(), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
 	require.NoError(t, err)
-	conn, err := grpc.NewClient("passthrough:///shop", retry.DialOptions(
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) }))...)
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, conn.Close()) })
-	return testsvc.NewTestServiceClient(conn)
+	return testsvc.NewTestServiceClient(retrytest.Connect(t, server, retry.DialOptions()...))
 }

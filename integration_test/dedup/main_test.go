@@ -63,7 +63,10 @@ type (
 	handler  = func(context.Context, *request) (*response, error)
 )
 
-var errDown = status.Error(codes.Unavailable, "the database is down")
+var (
+	errDown     = status.Error(codes.Unavailable, "the database is down")
+	errDeclined = status.Error(codes.FailedPrecondition, "declined")
+)
 
 // A setup describes a server. The zero value has a memory store of its own, and one tenant.
 type setup struct {

@@ -20,9 +20,9 @@ import (
 
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
+	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
-	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -32,11 +32,12 @@ func TestEachWriteTakesEffectOnce(t *testing.T) {
 	// The race detector gets the last seeds, since too few of the first are rescued for the check at the end.
 	const seeds = 600
 	cases := underrace.Shrink(seeds, 150)
-	var succeeded, rescued, held, exempt int
+	var succeeded, rescued, held, exempt, recalled int
 	for seed := uint64(seeds - cases); seed < seeds; seed++ {
 		bubble(t, fmt.Sprint(seed), func(t *testing.T) {
 			w := newWorld(t, seed)
 			program := w.compose(rand.New(rand.NewPCG(seed, 1)), 4)
+			addPrices(rand.New(rand.NewPCG(seed, 2)), program, false, false)
 			err := w.run(t.Context(), program)
 			time.Sleep(time.Hour) // Handlers may outlive their callers.
 
@@ -53,6 +54,7 @@ func TestEachWriteTakesEffectOnce(t *testing.T) {
 				held++
 				assert.LessOrEqual(t, w.effects[account], times, "%s was repeated in %v", account, program)
 			}
+			recalled += w.recalled
 			if err == nil {
 				succeeded++
 				if w.reruns > 0 {
@@ -64,6 +66,7 @@ func TestEachWriteTakesEffectOnce(t *testing.T) {
 	// A library that never reran anything would keep the promise too.
 	t.Logf("%d of %d programs succeeded, %d after a rerun; %d accounts held to the promise, %d exempt", succeeded, cases, rescued, held, exempt)
 	assert.Greater(t, rescued, cases/5)
+	assert.Greater(t, recalled, cases/5, "prices that a rerun remembered")
 	assert.Greater(t, held, 10*exempt)
 }
 
@@ -91,6 +94,8 @@ type step struct {
 	failsOnce  bool
 	cancelsAt  time.Duration
 	hasOwnKeys bool
+	// priced says that a write's amount is new each time that it is read.
+	priced bool
 }
 
 func (s *step) String() string {
@@ -109,6 +114,8 @@ type world struct {
 	mu                      sync.Mutex
 	effects, arrivals, runs map[string]int
 	reruns                  int
+	// prices counts the prices that were read, and recalled those that Remember gave again.
+	prices, recalled int
 	// unheard holds the steps that may have run without their answer reaching their caller.
 	unheard map[string]bool
 }
@@ -119,7 +126,7 @@ func newWorld(t *testing.T, seed uint64) *world {
 		effects: map[string]int{}, arrivals: map[string]int{}, runs: map[string]int{}, unheard: map[string]bool{},
 	}
 	once := func() grpc.UnaryServerInterceptor {
-		once, err := idempotency.UnaryServerInterceptor(wiring.DurableStore{Store: idempotency.NewMemoryStore()}, idempotency.OneTenant)
+		once, err := idempotency.UnaryServerInterceptor(retrytest.NewDurableStore(), idempotency.OneTenant)
 		require.NoError(t, err)
 		return once
 	}
@@ -171,6 +178,42 @@ func (w *world) compose(r *rand.Rand, depth int) *step {
 	return s
 }
 
+// addPrices gives a moving price to half the writes for which Remember outlasts every rerun. Those are the writes of a
+// deduplicated handler, and of a Do that lies in no handler. A gateway has nowhere to keep a value.
+func addPrices(r *rand.Rand, s *step, remembers, inHandler bool) {
+	switch s.kind {
+	case write:
+		s.priced = remembers && r.IntN(2) == 0
+	case deduplicated:
+		remembers, inHandler = true, true
+	case scopedRelay, unscopedRelay:
+		remembers, inHandler = false, true
+	case do, doWithKey:
+		remembers = remembers || !inHandler
+	}
+	for _, inner := range s.inside {
+		addPrices(r, inner, remembers, inHandler)
+	}
+}
+
+func (w *world) price(ctx context.Context, s *step) (int64, error) {
+	if !s.priced {
+		return 0, nil
+	}
+	recalled := 1
+	quote, err := idempotency.Remember(ctx, s.name, func(context.Context) (*response, error) {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.prices++
+		recalled = 0
+		return &response{AmountCents: int64(w.prices)}, nil
+	})
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.recalled += recalled
+	return quote.GetAmountCents(), err
+}
+
 func (w *world) run(ctx context.Context, s *step) error {
 	budget := policy.WebRequest()
 	if w.seed%4 != 0 {
@@ -183,7 +226,11 @@ func (w *world) run(ctx context.Context, s *step) error {
 	case doWithKey:
 		return policy.Do(ctx, budget, work, policy.WithKey("jobs", s.name))
 	default:
-		return w.clients[s.kind][s.safety].send(ctx, "", &request{Account: s.name}).err
+		cents, err := w.price(ctx, s)
+		if err != nil {
+			return err
+		}
+		return w.clients[s.kind][s.safety].send(ctx, "", &request{Account: s.name, AmountCents: cents}).err
 	}
 }
 

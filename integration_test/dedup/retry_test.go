@@ -20,7 +20,6 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
-	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -126,7 +125,7 @@ func TestGatewayThatIsRerun(t *testing.T) {
 			}), policy.Keyed).pay(t.Context(), "")
 		}
 		newBank := func(t *testing.T, opts ...idempotency.Option) *node {
-			return setup{store: wiring.DurableStore{Store: idempotency.NewMemoryStore()}, options: opts}.serve(t, numbered())
+			return setup{store: retrytest.NewDurableStore(), options: opts}.serve(t, numbered())
 		}
 		bubble(t, name+", pays once with a derived key", func(t *testing.T) {
 			bank := newBank(t)

@@ -58,6 +58,7 @@ func TestEveryStore(t *testing.T) {
 			t.Run("odd text never collides", func(t *testing.T) { oddText(t, open) })
 			t.Run("a stalled holder can neither save nor release", func(t *testing.T) { stalledHolder(t, open) })
 			t.Run("an unreadable record is never run again", func(t *testing.T) { unreadableRecords(t, open) })
+			t.Run("racing runs remember one value", func(t *testing.T) { racingRuns(t, open) })
 			t.Run("a Confirmed call is retried only if it is durable", func(t *testing.T) { confirmed(t, open) })
 		})
 	}
@@ -208,12 +209,12 @@ func confirmed(t *testing.T, open backend) {
 	b := policy.ScheduledJob()
 	b.Safety, b.BaseDelay = policy.Confirmed, ms
 	c := withBudget(t, n.server, b)
-	n.Script(rig.Charge, retrytest.LoseReply(), retrytest.Pass(), retrytest.LoseReply())
+	n.Script(rig.Charge, retrytest.Fail(codes.Unavailable), retrytest.Pass(), retrytest.LoseReply())
 	assert.Error(t, c.pay(t.Context(), "").err, "nothing is known of the server yet")
 	assert.NoError(t, c.pay(t.Context(), "").err)
 	got := c.pay(t.Context(), "")
 	assert.Equal(t, store.Durable(), got.err == nil, "%v", got.err)
-	n.ran(t, 3)
+	n.ran(t, 2)
 }
 
 func TestStoreRestartsUnderLoad(t *testing.T) {

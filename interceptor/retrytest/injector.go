@@ -1,5 +1,6 @@
 // Package retrytest injects faults into any gRPC server and records what arrives, so that a test can
-// show what its clients' retries do. It works on the clock of testing/synctest.
+// show what its clients' retries do. [Connect] and [NewDurableStore] stand in for the network and the database, so
+// that the test can run on the clock of testing/synctest.
 package retrytest
 
 import (

@@ -16,6 +16,8 @@ type Loop struct {
 	Ticket *pause.Ticket
 	// Keeper is set for a run of a Keep.
 	Keeper *Keeper
+	// Values is set for a run of a Do, and is the same in each.
+	Values *Values
 
 	calledDependency atomic.Bool
 }

@@ -16,9 +16,3 @@ func Deduplicating(t testing.TB, store idempotency.Store) []grpc.ServerOption {
 	require.NoError(t, err)
 	return []grpc.ServerOption{grpc.ChainUnaryInterceptor(once)}
 }
-
-// A DurableStore makes a memory store stand for a database, in a test that never restarts the store.
-type DurableStore struct{ idempotency.Store }
-
-// Durable reports true, whatever the wrapped store would say.
-func (DurableStore) Durable() bool { return true }

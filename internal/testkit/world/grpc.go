@@ -11,15 +11,15 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
-	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 // Run offers the world's calls to a gRPC library. The stack chooses the balancer, and should build on [Balancer].
 func (w World) Run(t rig.TB, stack scenario.Stack) Result {
-	r, store := w.newRun(), wiring.DurableStore{Store: idempotency.NewMemoryStore()}
+	r, store := w.newRun(), retrytest.NewDurableStore()
 	var cluster rig.Cluster
 	for i := range w.Replicas {
 		b := r.newBackend(i)
