@@ -33,6 +33,11 @@ type Budget struct {
 	// not to retry either. One budget of a Set that has it turns off the whole dependency's retries. It is the
 	// only setting that an Update also applies to the calls and streams in flight.
 	RetriesOff bool
+	// Observe previews the policy without enforcing it. Calls are sent as they would be without this library, with no
+	// timeout, key, header, retry or pause, and their errors come back untouched. [Observer.OnObserved] hears what
+	// enforcing would have changed. One budget of a Set that has it makes the whole dependency observe, and an Update
+	// switches it either way for the calls that begin afterwards.
+	Observe bool
 
 	// The wait before retry n is min(MaxDelay, BaseDelay × Factor^(n-1)), give or take 30%. After
 	// ResourceExhausted or HTTP 429 it may be as long as the next one, to spread out a burst.

@@ -24,11 +24,37 @@ type Observer struct {
 	// OnDependency hears when the dependency goes down, as [Budget.MaxPause] defines it, and when it is back.
 	// It does so with or without a MaxPause. The context is that of the call which noticed.
 	OnDependency func(context.Context, DependencyChange)
+	// OnObserved hears of each call that would have gone differently without [Budget.Observe].
+	OnObserved func(context.Context, Observation)
+	// OnPolicy hears of the policy's switches when the observer is added, and after each Update.
+	OnPolicy func(Switches)
 
 	// OnArrival hears from a server of each request, before its handler runs.
 	OnArrival func(context.Context, Arrival)
 	// OnSignal hears from a server of each answer that tells the caller whether or when to retry.
 	OnSignal func(context.Context, Arrival, Signal)
+}
+
+// An Observation is one call that enforcing the policy would have changed.
+type Observation struct {
+	Dependency, Method string
+	Change             Change
+}
+
+// A Change is what enforcing would have done to a call. The list is closed, so it is safe as a metric's label.
+type Change string
+
+// The changes.
+const (
+	ChangeTimeout   Change = "timeout"    // it succeeded, but later than the policy would have waited
+	ChangeRetry     Change = "retry"      // it failed, and the policy would have retried it if the allowance had a token
+	ChangeRetryLost Change = "retry_lost" // another layer retried it where the policy would not
+)
+
+// Switches are the settings of a whole dependency that are not meant to stay on.
+type Switches struct {
+	Dependency          string
+	RetriesOff, Observe bool
 }
 
 // A DependencyChange is a dependency going down, or coming back.

@@ -40,12 +40,16 @@ type Record struct {
 	// StatusCode is a gRPC code's name or an HTTP status. Other errors have ExceptionType, their Go type.
 	StatusCode    string
 	ExceptionType string
-	Outcome       Outcome
-	Decision      Decision
-	Reason        Reason
+	// Store is "durable" or "volatile" if the answer said that its server deduplicates the method, and otherwise "".
+	Store    string
+	Outcome  Outcome
+	Decision Decision
+	Reason   Reason
 
 	// Delay is the wait that follows; Timeout is what the attempt was given, and zero for a run of Keep.
 	Delay, Timeout time.Duration
+	// Duration is how long the attempt took. For a stream, that is until its first response.
+	Duration time.Duration
 	// Elapsed is the time since the call began; Total is its budget.
 	Elapsed, Total time.Duration
 

@@ -99,6 +99,7 @@ func (s *Set) add(b *Budget) error {
 	s.longest = max(s.longest, len(b.Method))
 	r.longLived = r.longLived || b.LongLived
 	s.shared.RetriesOff = s.shared.RetriesOff || b.RetriesOff
+	s.shared.Observe = s.shared.Observe || b.Observe
 	if !slices.Contains(s.paths, b.CallPath) {
 		s.paths = append(s.paths, b.CallPath)
 	}
@@ -187,7 +188,7 @@ func (s *Set) resolve(method string) []Budget {
 // withDefaults fills in the fields that belong to the whole dependency, and every default but Safety's.
 func (s *Set) withDefaults(b Budget, defaultDependency string) Budget {
 	b.Dependency = cmp.Or(s.shared.Dependency, defaultDependency)
-	b.RetriesOff = s.shared.RetriesOff
+	b.RetriesOff, b.Observe = s.shared.RetriesOff, s.shared.Observe
 	b.DefaultSafety = match.Safety("", false, s.shared.DefaultSafety)
 	b.Criticality = cmp.Or(b.Criticality, Medium)
 	b.Factor = cmp.Or(b.Factor, clock.DefaultFactor)
