@@ -151,7 +151,7 @@ func (c *httpCall) Send(a *attempt) engine.Result {
 	switch {
 	case err != nil:
 	case resp == nil:
-		err = errors.New("the base transport returned neither a response nor an error")
+		err = errNoResponse
 	default:
 		a.keep(resp)
 		verdict = a.askCheck()
@@ -170,8 +170,10 @@ func (c *httpCall) Send(a *attempt) engine.Result {
 	return c.judge(a, verdict)
 }
 
-func (c *httpCall) result(a *attempt, err error) engine.Result {
-	r := engine.Result{Failure: policy.Failure{Err: err}, Peer: a.watch.peer()}
+var errNoResponse = errors.New("the base transport returned neither a response nor an error")
+
+func (c *httpCall) result(w *watch, err error) engine.Result {
+	r := engine.Result{Failure: policy.Failure{Err: err}, Peer: w.peer()}
 	if !c.body.canRepeat() {
 		r.Committed = policy.ReasonUncopyable
 	}
@@ -186,7 +188,7 @@ func (c *httpCall) failure(a *attempt, err error) engine.Result {
 		a.baseErr = err
 	}
 	neverSent := a.watch.neverSent(a.sentOnce)
-	r := c.result(a, classified(err, neverSent))
+	r := c.result(&a.watch, classified(err, neverSent))
 	if r.NeverSent = neverSent; !neverSent {
 		c.mayBeRunning.Store(true)
 	} else if c.request.Context().Err() == nil {

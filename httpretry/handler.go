@@ -57,6 +57,11 @@ func WithoutStallRefusal() HandlerOption {
 	})
 }
 
+// ObserveWhile is interceptor.ObserveWhile for a handler.
+func ObserveWhile(observing func() bool) HandlerOption {
+	return handlerOption(func(s *engine.Server) error { return s.SetObserving(observing) })
+}
+
 // WithHandlerLogger is interceptor.WithServerLogger for a handler.
 func WithHandlerLogger(logger *slog.Logger) HandlerOption {
 	return handlerOption(func(s *engine.Server) error {
@@ -107,7 +112,8 @@ func NewHandler(next http.Handler, opts ...HandlerOption) (http.Handler, error) 
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	key, err := keys.One(r.Header[canonical(wire.Key)])
-	if err != nil {
+	observing := h.engine.Observes()
+	if err != nil && !observing {
 		http.Error(w, status.Convert(err).Message(), http.StatusBadRequest)
 		return
 	}
@@ -119,19 +125,30 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		ctx = metadata.NewIncomingContext(ctx, md)
 	}
 
+	e := exchange{r, w.Header(), nameOf(r)}
+	if observing {
+		run := engine.Observe(ctx, &h.engine, e, key)
+		defer run.End()
+		h.serve(run, w, r)
+		return
+	}
 	out := new(outcome)
-	out.answer, err = engine.Accept(ctx, &h.engine, exchange{r, w.Header(), nameOf(r)}, engine.HTTPCaller{Key: key, Patience: patienceOf(r)})
+	out.answer, err = engine.Accept(ctx, &h.engine, e, engine.HTTPCaller{Key: key, Patience: patienceOf(r)})
 	if err != nil {
 		http.Error(w, status.Convert(err).Message(), http.StatusServiceUnavailable)
 		return
 	}
 	returned := false
 	defer func() { out.end(returned) }()
-	inner := r.WithContext(out.answer.Run)
+	h.serve(out.answer.Run, out.watch(w), r)
+	returned = true
+}
+
+func (h *handler) serve(ctx context.Context, w http.ResponseWriter, r *http.Request) {
+	inner := r.WithContext(ctx)
 	// net/http removes an upload's temporary files, and middleware reads the pattern, through the request that it made.
 	defer func() { r.MultipartForm, r.Pattern = inner.MultipartForm, inner.Pattern }()
-	h.next.ServeHTTP(out.watch(w), inner)
-	returned = true
+	h.next.ServeHTTP(w, inner)
 }
 
 // patienceOf returns how long the caller will wait for the response's headers, or zero if it has not said.

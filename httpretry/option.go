@@ -32,7 +32,7 @@ func WithObserver(o policy.Observer) Option { return forRetrier(policy.WithObser
 // WithResponseCheck has check judge each response, for an API whose statuses do not tell the whole story.
 // check may read the first 64 KiB of the body, and the caller still gets all of it. That reading counts against the
 // attempt's timeout, so look at the status first if the body may be slow. check must not change the response or keep
-// it, and may be called from several goroutines at once.
+// it, and may be called from several goroutines at once. It is not called while the policy observes.
 func WithResponseCheck(check func(*http.Response) Verdict) Option {
 	return option(func(s *settings) { s.transport.check = check })
 }

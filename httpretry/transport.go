@@ -99,11 +99,17 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		return t.base.RoundTrip(req)
 	}
 	c := &httpCall{transport: t, request: req, body: requestBody{request: req}}
-	defer c.body.closeIfUnsent()
 	if req.URL == nil {
+		c.body.closeIfUnsent()
 		return nil, errors.New("the request has no URL")
 	}
 	c.host, c.start = t.host(req.URL.Host), time.Now()
+	if t.engine.Observing() {
+		if p := c.beginPreview(enclosing); p != nil {
+			return c.observe(p)
+		}
+	}
+	defer c.body.closeIfUnsent()
 	if err := engine.Begin(req.Context(), &c.state, &t.engine, c, c.describe(enclosing), c.start); err != nil {
 		return nil, err
 	}

@@ -104,7 +104,7 @@ func (c *httpCall) judge(a *attempt, v Verdict) engine.Result {
 	if resp.StatusCode >= http.StatusInternalServerError && !v.unprocessed {
 		c.mayBeRunning.Store(true)
 	}
-	r := c.result(a, err)
+	r := c.result(&a.watch, err)
 	r.Trailer, r.Unprocessed = signals, v.unprocessed
 	r.Overloaded = len(signals[wire.EnvoyRateLimited])+len(signals[wire.EnvoyOverloaded]) > 0
 	return r

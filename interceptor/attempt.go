@@ -34,6 +34,8 @@ type attempt struct {
 	failure atomic.Pointer[error]
 	// sends counts the sends through guardUnary or guardStream, and finishes grpc-go's calls of onFinish.
 	sends, finishes atomic.Int32
+	// attemptsOfGRPC counts those that grpc-go has made for the sends, if the connection has an attemptCounter.
+	attemptsOfGRPC atomic.Int32
 	// unguarded is the last of the failures that grpc-go reported and no guard saw.
 	unguarded atomic.Pointer[finishedWith]
 	isRetry   bool

@@ -58,12 +58,19 @@ func (c *Client) Update(p policy.Policy) error { return c.engine.Retrier.Update(
 // Interceptors chained in opts run once for each attempt; those in options placed before the result,
 // and any from grpc.WithUnaryInterceptor or grpc.WithStreamInterceptor, run once for each call.
 // grpc-go's own retry is turned off, and a retry interceptor in opts is kept from re-sending.
+//
+// While the policy has Observe, both keep working. grpc-go's retry cannot be switched on a live connection, so it stays
+// as it was when DialOptions was called. If it is on when the policy is enforced, its attempts count against the budget.
 func (c *Client) DialOptions(opts ...grpc.DialOption) []grpc.DialOption {
+	ownRetry := grpc.WithDisableRetry()
+	if c.engine.Observing() {
+		ownRetry = grpc.WithStatsHandler(attemptCounter{c})
+	}
 	return slices.Concat(
 		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(c.unary), grpc.WithChainStreamInterceptor(c.stream)},
 		opts,
 		[]grpc.DialOption{
-			grpc.WithChainUnaryInterceptor(guardUnary), grpc.WithChainStreamInterceptor(guardStream), grpc.WithDisableRetry(),
+			grpc.WithChainUnaryInterceptor(guardUnary), grpc.WithChainStreamInterceptor(guardStream), ownRetry,
 		},
 	)
 }

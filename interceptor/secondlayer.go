@@ -58,14 +58,18 @@ func middlewareSignal(ctx context.Context) (name string, values []string) {
 }
 
 // innerAttempts returns how many attempts another layer made inside a, or 0.
-// That happens only in a chain built by hand, which has no guard and leaves grpc-go's retry on.
+// That happens in a chain built by hand, which has no guard and leaves grpc-go's retry on, and on a connection that
+// was dialled while the policy observed.
 func (c *grpcCall) innerAttempts(a *attempt, err error) (n int) {
+	if all := a.attemptsOfGRPC.Load(); all > max(a.finishes.Load(), 1) {
+		return int(all)
+	}
 	if _, scanErr := fmt.Sscanf(err.Error(), "max retries exhausted: failed after %d attempts", &n); scanErr == nil {
 		c.report(c.ctx, engine.LayerGRPC, "its attempts count against the budget; use DialOptions, or add grpc.WithDisableRetry")
 		return n
 	}
 	if c.cc != nil && c.cc.GetMethodConfig(c.method).RetryPolicy != nil {
-		c.report(c.ctx, engine.LayerGRPC, "the service config has a retryPolicy, which DialOptions turns off; move it to the budget")
+		c.report(c.ctx, engine.LayerGRPC, "the service config has a retryPolicy, which DialOptions turns off unless the policy observes; move it to the budget")
 	}
 	all := a.finishes.Load()
 	for f := a.unguarded.Load(); f != nil && a.sends.Load() == 0; f = f.earlier {

@@ -113,6 +113,13 @@ func WithFingerprint(fingerprint func(ctx context.Context, req proto.Message) ([
 	})
 }
 
+// ObserveWhile is [policy.Budget.Observe] for a Server. While observing returns true, the Server sends no signal and
+// refuses nothing, but still tells its observers what arrives. It is asked for each request, so it must be quick and
+// safe for concurrent use, as the Load of an atomic.Bool is.
+func ObserveWhile(observing func() bool) ServerOption {
+	return serverOption(func(s *Server) error { return s.engine.SetObserving(observing) })
+}
+
 // WithServerLogger sends the Server's log to logger. The default, and nil, is whatever slog.Default returns
 // at the time. It warns of refused retries, of an empty fleet allowance and of a proxy's retries, within the limit
 // that [policy.WithoutLogLimit] describes. Other signals are logged at Debug.

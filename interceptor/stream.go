@@ -93,6 +93,9 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 	if enclosing.passesAgain(to, opts) {
 		return streamer(ctx, desc, cc, method, opts...)
 	}
+	if o := to.observe(ctx, nil, opts); o != nil {
+		return o.stream(desc, streamer, opts)
+	}
 	s := &stream{call: grpcCall{target: to, ctx: ctx, opts: opts}, desc: desc, streamer: streamer}
 	now := time.Now()
 	if err := s.call.begin(&s.state, enclosing, shape{canResume: desc.ServerStreams && !desc.ClientStreams, clientStream: desc.ClientStreams}, now); err != nil {

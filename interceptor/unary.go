@@ -18,6 +18,9 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 	if enclosing.passesAgain(to, opts) {
 		return invoker(ctx, method, req, reply, cc, opts...)
 	}
+	if o := to.observe(ctx, req, opts); o != nil {
+		return o.unary(req, reply, invoker, opts)
+	}
 	u := unaryCall{grpcCall: grpcCall{target: to, ctx: ctx, opts: opts}, request: req, reply: newReplyTarget(reply), invoker: invoker}
 	var state engine.Driver
 	now := time.Now()

@@ -9,6 +9,7 @@ import (
 	"github.com/retrybudget/retrybudget/internal/clock"
 	"github.com/retrybudget/retrybudget/internal/health"
 	"github.com/retrybudget/retrybudget/internal/health/pause"
+	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/internal/wire/fault"
 )
@@ -46,11 +47,18 @@ type Call struct {
 	// credited is the id of the attempt that last counted as a success for the dependency, or zero.
 	credited int
 
+	// notes are written by our own engine.
+	notes first.Notes
+	// countedLate is set once an observed call has been reported as ChangeTimeout.
+	countedLate bool
+
 	done   bool
 	result error
 
 	// These are kept only for the records.
-	waited        time.Duration
+	waited time.Duration
+	// firstResponse is how long the attempt that was last credited took to get that far.
+	firstResponse time.Duration
 	correlationID string
 }
 
@@ -72,10 +80,11 @@ func (c *Call) begin(ctx context.Context, r *Retrier, req Request, now time.Time
 	c.mark = r.gate.Mark()
 	c.run.AtGate(r.gate).NoteCall()
 	r.warnIfUnmet(ctx, c.budget, req)
-	if c.after = req.After; c.after != nil {
+	if req.After != nil && !c.budget.Observe {
+		c.after = req.After
 		return
 	}
-	if b := c.budget; req.Concurrent && b.HedgeAfter > 0 && b.Safety == Idempotent && c.limits.attempts > 1 && !c.run.BeneathRetry() {
+	if b := c.budget; req.Concurrent && !b.Observe && b.HedgeAfter > 0 && b.Safety == Idempotent && c.limits.attempts > 1 && !c.run.BeneathRetry() {
 		c.mode = hedged
 	}
 }
@@ -121,6 +130,9 @@ func (c *Call) Next(now time.Time) Step {
 		return c.beginAsRetry(now)
 	case c.tally.started == 0:
 		firstEnd := c.planDeadlines()
+		if c.budget.Observe {
+			return c.send(attempt{start: at}, firstEnd)
+		}
 		if step, how := c.passGate(now); how == held {
 			return step
 		}
@@ -178,6 +190,8 @@ func (c *Call) send(a attempt, latestEnd time.Duration) Step {
 	a.end = min(clock.Add(a.start, c.limits.timeout), c.schedule.totalEnd, latestEnd)
 	if c.mode == kept {
 		a.end = clock.Never
+	} else if c.budget.Observe {
+		a.end = c.schedule.callerEnd
 	}
 	c.schedule.nextAttempt = clock.Never
 	if c.mode == hedged && c.tally.used() < c.limits.attempts {
@@ -194,20 +208,30 @@ func (c *Call) Report(sent Step, err error, now time.Time) Step {
 		return c.Fail(sent, Failure{Err: err}, now)
 	}
 	if c.tally.running--; c.done {
-		return c.superseded(sent.reported(), nil, now)
+		return c.superseded(c.ended(sent, now), nil, now)
 	}
 	c.responded = sent.attempt.id
 	c.Established(sent, now)
 	c.done = true
 	c.Release()
-	c.record(sent.reported(), stop(ReasonOK), nil, now)
-	c.recordEnd(sent.reported(), stop(ReasonOK), nil, now)
+	a := c.ended(sent, now)
+	c.record(a, stop(ReasonOK), nil, now)
+	c.recordEnd(a, stop(ReasonOK), nil, now)
 	return Step{Action: Done}
+}
+
+// ended returns the attempt of a Send step that is being reported.
+func (c *Call) ended(sent Step, now time.Time) attempt {
+	a := sent.reported()
+	if a.took = now.Sub(c.start) - a.start; c.credited == a.id {
+		a.took = c.firstResponse
+	}
+	return a
 }
 
 // Fail is [Call.Report] for an attempt that failed, with all that the driver knows about it.
 func (c *Call) Fail(sent Step, f Failure, now time.Time) Step {
-	a := sent.reported()
+	a := c.ended(sent, now)
 	f = f.normalized()
 	f.Idle = max(min(f.Idle, now.Sub(c.start)-a.start), 0)
 	// A hedged call is decided once one attempt has responded, though that one is still running.
@@ -218,6 +242,9 @@ func (c *Call) Fail(sent Step, f Failure, now time.Time) Step {
 	c.remember(a, &f, now)
 	if f.Committed == "" && c.responded == a.id {
 		f.Committed = ReasonCommitted
+	}
+	if c.budget.Observe {
+		return c.endObserved(a, &f, now)
 	}
 	c.relieve(a, &f, wasProbe, now)
 	return c.follow(a, c.decide(&f, now), now)
@@ -349,7 +376,10 @@ func (c *Call) Responded(sent Step) {
 // for this one. But the attempt can still be retried.
 func (c *Call) Established(sent Step, now time.Time) {
 	if a := sent.reported(); c.credited != a.id {
-		c.credited = a.id
+		c.credited, c.firstResponse = a.id, now.Sub(c.start)-a.start
+		if c.budget.Observe {
+			c.countIfLate(now)
+		}
 		if c.history.refusal != nil {
 			c.retrier.refusals.Rescued(c.history.refusal, now)
 		}

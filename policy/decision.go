@@ -57,6 +57,7 @@ const (
 	ReasonCommitted    Reason = "committed"     // the stream had given the caller a response
 	ReasonBufferFull   Reason = "buffer_full"   // the stream had sent more than it may keep
 	ReasonUncopyable   Reason = "uncopyable"    // the stream had sent a message that cannot be kept
+	ReasonObserving    Reason = "observing"     // the policy only observes, so the call failed as it would have without it
 	ReasonSuperseded   Reason = "superseded"    // another attempt ended the hedged call
 )
 

@@ -158,8 +158,12 @@ func (c *Call) beginRun(ctx context.Context, terms layer.Terms, keeper *layer.Ke
 
 // runOnce is one attempt of a Do.
 func (c *Call) runOnce(step Step, fn func(context.Context) error, loop *keys.Loop, values *layer.Values) Failure {
-	ctx, cancel := context.WithDeadline(c.ctx, step.Deadline)
-	defer cancel()
+	ctx := c.ctx
+	if !c.budget.Observe {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, step.Deadline)
+		defer cancel()
+	}
 	run := c.beginRun(ctx, layer.Terms{Retry: step.Previous > 0, Keys: loop.NewRun()}, nil, values)
 	defer run.End()
 

@@ -91,9 +91,9 @@ func (c *Call) noteFailure(a attempt, f *Failure, now time.Time) {
 }
 
 // timeForAnswer returns the time against which the duration of attempt a is judged for strain. It is zero, which
-// leaves the attempt out, for a Keep, and for a Do whose calls to the dependency have been judged already.
+// leaves the attempt out, for a Keep, for an observed call, and for a Do whose calls have been judged already.
 func (c *Call) timeForAnswer(a attempt) time.Duration {
-	if c.mode == kept || c.inner.CalledDependency() {
+	if c.mode == kept || c.budget.Observe || c.inner.CalledDependency() {
 		return 0
 	}
 	return c.budget.timeForAnswer(a.end - a.start)

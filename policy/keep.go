@@ -84,7 +84,9 @@ func (c *Call) keepOnce(step Step, fn func(context.Context, func()) error, keepe
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	k, began := &keptRun{call: c, step: step, keeper: keeper}, time.Now()
-	keeper.IdleTimeout, keeper.OnAnswer = c.budget.IdleTimeout, k.establish
+	if keeper.OnAnswer = k.establish; !c.budget.Observe {
+		keeper.IdleTimeout = c.budget.IdleTimeout
+	}
 	k.run = c.beginRun(ctx, layer.Terms{Retry: c.tally.started > 1}, keeper, nil)
 	defer k.end()
 	if c.awaited() {

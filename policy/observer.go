@@ -26,7 +26,7 @@ type Observer struct {
 	OnDependency func(context.Context, DependencyChange)
 	// OnObserved hears of each call that would have gone differently without [Budget.Observe].
 	OnObserved func(context.Context, Observation)
-	// OnPolicy hears of the policy's switches when the observer is added, and after each Update.
+	// OnPolicy hears of the policy's switches when the observer is added, and after each Update. It must not call Update.
 	OnPolicy func(Switches)
 
 	// OnArrival hears from a server of each request, before its handler runs.

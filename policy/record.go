@@ -46,7 +46,8 @@ type Record struct {
 	Decision Decision
 	Reason   Reason
 
-	// Delay is the wait that follows; Timeout is what the attempt was given, and zero for a run of Keep.
+	// Delay is the wait that follows; Timeout is what the attempt was given, and zero for a run of Keep or an
+	// observed call.
 	Delay, Timeout time.Duration
 	// Duration is how long the attempt took. For a stream, that is until its first response.
 	Duration time.Duration
@@ -104,13 +105,14 @@ func (c *Call) describe(a attempt, v verdict, err error, now time.Time) Record {
 		CorrelationID: c.correlationID, Dependency: c.budget.Dependency, CallPath: c.budget.CallPath, Method: c.method,
 		Attempt: a.number, AttemptsLeft: max(c.limits.attempts-c.tally.used(), 0), Skipped: a.id == 0, Hedge: a.hedge,
 		Outcome: c.outcome(v, err), Decision: v.decision, Reason: v.reason,
+		Duration: a.took, Store: c.notes.Store,
 		Delay: v.delay, Timeout: max(a.end-a.start, 0), Elapsed: now.Sub(c.start), Total: c.limits.total,
 		Retries: max(c.tally.counted()-1, 0), Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
 	}
-	if c.mode == kept {
+	if c.mode == kept || c.budget.Observe {
 		r.Timeout = 0
 	}
-	if c.retrier.retriesOff() {
+	if c.retrier.retriesOff() || c.budget.Observe {
 		r.AttemptsLeft = 0
 	}
 	if a.peer != nil {

@@ -44,6 +44,9 @@ type dependency struct {
 	ceiling   int
 	// updating makes an Update change the set and the allowance's settings together.
 	updating sync.Mutex
+	// onPolicy holds the OnPolicy of every Retrier that shares the policy, since an Update of any reaches all.
+	// updating guards it.
+	onPolicy []func(Switches)
 	// checksMethods is set once any of the Retriers has been given WithMethodCheck.
 	checksMethods atomic.Bool
 }
@@ -104,6 +107,7 @@ func NewRetrier(p Policy, opts ...Option) (*Retrier, error) {
 	if err != nil {
 		return nil, err
 	}
+	inherited := len(r.observers)
 	for _, o := range opts {
 		if o == nil {
 			return nil, errors.New("an Option is nil")
@@ -116,7 +120,19 @@ func NewRetrier(p Policy, opts ...Option) (*Retrier, error) {
 		}
 		r.checksMethods.Store(true)
 	}
+	r.subscribe(r.observers[inherited:])
 	return r, nil
+}
+
+func (d *dependency) subscribe(observers []Observer) {
+	for _, o := range observers {
+		if o.OnPolicy != nil {
+			d.updating.Lock()
+			d.onPolicy = append(d.onPolicy, o.OnPolicy)
+			o.OnPolicy(d.set.Load().switches())
+			d.updating.Unlock()
+		}
+	}
 }
 
 func retrierFor(p Policy) (*Retrier, error) {
@@ -153,6 +169,9 @@ func (r *Retrier) Update(p Policy) error {
 	defer r.updating.Unlock()
 	r.allowance.Tune(allowance.Settings(set.shared.Allowance))
 	r.set.Store(set)
+	for _, tell := range r.onPolicy {
+		tell(set.switches())
+	}
 	return nil
 }
 

@@ -146,6 +146,10 @@ func cloneBudgets(budgets []Budget) []Budget {
 	return budgets
 }
 
+func (s *Set) switches() Switches {
+	return Switches{Dependency: s.shared.Dependency, RetriesOff: s.shared.RetriesOff, Observe: s.shared.Observe}
+}
+
 // Lookup returns the budget for a call, with every default filled in, Safety included.
 // Its lists are shared: do not change them.
 func (s *Set) Lookup(path CallPath, method string) Budget { return *s.lookup(path, method) }

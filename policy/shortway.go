@@ -6,7 +6,6 @@ import (
 	"net"
 	"time"
 
-	"github.com/retrybudget/retrybudget/internal/health/pause"
 	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
 )
@@ -15,8 +14,6 @@ import (
 // how it is used. It has no rule of its own: each method does what a Call would have done, through the same functions.
 type shortWay struct{}
 
-func init() { first.Way = shortWay{} }
-
 // Begin stands in for Retrier.Begin and the first Call.Next. It returns a nil budget if the call needs the state
 // machine from the start: to pause, to hedge, to lower its budget, or to tell someone of a success.
 func (shortWay) Begin(ctx context.Context, r *Retrier, run *layer.Run, req Request, now time.Time) (*Budget, first.Attempt) {
@@ -24,7 +21,7 @@ func (shortWay) Begin(ctx context.Context, r *Retrier, run *layer.Run, req Reque
 	b := r.set.Load().lookupRequest(path, req)
 	switch {
 	case req.After != nil, req.MaxAttempts != 0, req.Total != 0, req.AttemptTimeout != 0, path != "" && path != b.CallPath:
-	case b.HedgeAfter > 0, b.RetriesOff, b.MaxAttempts > r.ceiling, b.MaxPause > 0 && r.gate.Closed():
+	case b.HedgeAfter > 0, b.RetriesOff, b.Observe, b.MaxAttempts > r.ceiling, b.MaxPause > 0 && r.gate.Closed():
 	case len(r.observers) > 0, r.Logger().Enabled(ctx, slog.LevelDebug):
 	default:
 		run.AtGate(r.gate).NoteCall()
@@ -41,13 +38,6 @@ func (shortWay) Succeeded(ctx context.Context, r *Retrier, b *Budget, a first.At
 		r.tellGateOfAnswer(ctx, a.Run.AtGate(r.gate).Ticket(), now)
 	}
 	r.summarizeLog(ctx, b, now)
-}
-
-// WithOwnGate is no part of the short way, but it too is for our own engine alone.
-func (shortWay) WithOwnGate(r *Retrier) *Retrier {
-	own := *r
-	own.gate, own.recent = new(pause.Gate), new(recent)
-	return &own
 }
 
 // Lengthen returns the state machine of a call that took the short way, and the Send step of its first attempt.

@@ -74,8 +74,10 @@ type attempt struct {
 	// number is the attempt's place among MaxAttempts, from 1.
 	number     int
 	start, end time.Duration
-	hedge      bool
-	price      price
+	// took is set once the attempt has been reported.
+	took  time.Duration
+	hedge bool
+	price price
 	// peer is where the attempt went, once the driver has said so.
 	peer net.Addr
 }

@@ -39,7 +39,10 @@ func ExampleNewObserver() {
 		fmt.Println(m.Name)
 	}
 	// Unordered output:
+	// retrybudget.policy.retries_off
+	// retrybudget.policy.observing
 	// retrybudget.attempts
+	// retrybudget.attempt.duration
 	// retrybudget.calls
 	// retrybudget.call.retries
 	// retrybudget.call.delay

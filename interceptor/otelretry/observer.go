@@ -12,11 +12,12 @@ import (
 )
 
 type observer struct {
-	attempts, calls, layers, replicas, unacknowledged metric.Int64Counter
-	down                                              metric.Int64UpDownCounter
-	retries                                           metric.Int64Histogram
-	delay                                             metric.Float64Histogram
-	level                                             metric.Float64Gauge
+	attempts, calls, layers, replicas, unacknowledged, observed metric.Int64Counter
+	down                                                        metric.Int64UpDownCounter
+	retries                                                     metric.Int64Histogram
+	retriesOff, observing                                       metric.Int64Gauge
+	delay, duration                                             metric.Float64Histogram
+	level                                                       metric.Float64Gauge
 
 	dependencies, methods names
 	series                series
@@ -33,7 +34,7 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 	}
 	var (
 		o    observer
-		errs [10]error
+		errs [14]error
 	)
 	o.attempts, errs[0] = meter.Int64Counter("retrybudget.attempts", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Attempts, by the decision that followed each."))
@@ -55,13 +56,23 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 		metric.WithDescription("Clients that find the dependency down."))
 	o.unacknowledged, errs[8] = meter.Int64Counter("retrybudget.unacknowledged_retries", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Retries of Keyed methods that have never acknowledged a key. Each may repeat a write."))
-	errs[9] = o.server.create(meter)
+	o.observed, errs[9] = meter.Int64Counter("retrybudget.observed", metric.WithUnit("{call}"),
+		metric.WithDescription("Observed calls that enforcing the policy would have changed."))
+	o.duration, errs[10] = meter.Float64Histogram("retrybudget.attempt.duration", metric.WithUnit("s"),
+		metric.WithDescription("How long attempts took. For a stream, that is until its first response."),
+		metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 30, 60))
+	o.retriesOff, errs[11] = meter.Int64Gauge("retrybudget.policy.retries_off", metric.WithUnit("{switch}"),
+		metric.WithDescription("1 while the policy in force has retriesOff, and else 0."))
+	o.observing, errs[12] = meter.Int64Gauge("retrybudget.policy.observing", metric.WithUnit("{switch}"),
+		metric.WithDescription("1 while the policy only observes, and 0 while it is enforced."))
+	errs[13] = o.server.create(meter)
 	if err := errors.Join(errs[:]...); err != nil {
 		return policy.Observer{}, err
 	}
 	return policy.Observer{
 		OnAttempt: o.onAttempt, OnCall: o.onCall, OnSecondLayer: o.onSecondLayer, OnReplica: o.onReplica, OnDependency: o.onDependency,
-		OnUnacknowledged: o.onUnacknowledged, OnArrival: o.server.onArrival, OnSignal: o.server.onSignal,
+		OnUnacknowledged: o.onUnacknowledged, OnObserved: o.onObserved, OnPolicy: o.onPolicy,
+		OnArrival: o.server.onArrival, OnSignal: o.server.onSignal,
 	}, nil
 }
 
@@ -77,6 +88,10 @@ func (o *observer) onAttempt(ctx context.Context, r policy.Record) {
 	l.kind, l.status = kind(&r), boundStatus(r.StatusCode)
 	o.attempts.Add(ctx, 1, o.series.of(l).add...)
 	o.level.Record(ctx, r.AllowanceLevel, o.series.of(labels{dependency: l.dependency}).record...)
+	// An attempt that was not sent, or that its caller ended, says nothing of how long the method takes.
+	if !r.Skipped && r.Outcome != policy.OutcomeCanceled {
+		o.duration.Record(ctx, r.Duration.Seconds(), o.series.of(labels{dependency: l.dependency, method: l.method}).record...)
+	}
 
 	if span := trace.SpanFromContext(ctx); span.IsRecording() {
 		attributes := l.attributes()
@@ -114,6 +129,21 @@ func (o *observer) onCall(ctx context.Context, r policy.Record) {
 	byMethod := o.series.of(labels{dependency: l.dependency, method: l.method}).record
 	o.retries.Record(ctx, int64(r.Retries), byMethod...)
 	o.delay.Record(ctx, r.Waited.Seconds(), byMethod...)
+}
+
+func (o *observer) onObserved(ctx context.Context, seen policy.Observation) {
+	l := labels{dependency: o.dependencies.bound(seen.Dependency), method: o.methods.bound(seen.Method), change: string(seen.Change)}
+	o.observed.Add(ctx, 1, o.series.of(l).add...)
+}
+
+func (o *observer) onPolicy(s policy.Switches) {
+	for gauge, on := range map[*metric.Int64Gauge]bool{&o.retriesOff: s.RetriesOff, &o.observing: s.Observe} {
+		var value int64
+		if on {
+			value = 1
+		}
+		(*gauge).Record(context.Background(), value, o.series.of(labels{dependency: o.dependencies.bound(s.Dependency)}).record...)
+	}
 }
 
 func (o *observer) onSecondLayer(ctx context.Context, found policy.SecondLayer) {

@@ -19,6 +19,8 @@ type Client struct {
 	methods  memo.Map[*keySupport]
 	found    layersFound
 	unserved loops.Table
+	// verdicts is nil until an observed call has failed.
+	verdicts atomic.Pointer[verdicts]
 	// sawRerunRepeat is set once an answer has said that a rerun would repeat a write, where the method's Safety did
 	// not lead us to ask. Until then, calls that are not Keyed need not look in methods.
 	sawRerunRepeat atomic.Bool

@@ -48,10 +48,20 @@ func (c *Driver) learnFromAnswer(route *replica.Route, r *Result, now time.Time)
 		if !c.stream {
 			c.noteExposure(s, route.Replica(), r)
 		}
-	// A failure with no acknowledgement shows nothing, since it may have come from a proxy.
-	case c.budget.Safety == policy.Confirmed && (succeeded || len(ack) > 0) && !c.stream:
-		store(&c.confirmation.durable, len(ack) == 1 && ack[0] == wire.AckDurable)
-		store(&c.confirmation.known, true)
+	case c.budget.Safety == policy.Confirmed && !c.stream:
+		c.confirmation.learn(r)
+	}
+}
+
+// storeOf returns the kind of store that an answer names, or "" if it has no acknowledgement.
+func storeOf(r *Result) string {
+	switch ack := r.Trailer[wire.Ack]; {
+	case len(ack) == 0:
+		return ""
+	case len(ack) == 1 && ack[0] == wire.AckDurable:
+		return wire.AckDurable
+	default:
+		return wire.AckVolatile
 	}
 }
 
@@ -59,6 +69,14 @@ func (c *Driver) learnFromAnswer(route *replica.Route, r *Result, now time.Time)
 type Confirmation struct {
 	// known is set by a success or an acknowledgement. durable says whether the last of those named a durable store.
 	known, durable atomic.Bool
+}
+
+func (c *Confirmation) learn(r *Result) {
+	// A failure with no acknowledgement shows nothing, since it may have come from a proxy.
+	if kind := storeOf(r); kind != "" || r.Err == nil {
+		store(&c.durable, kind == wire.AckDurable)
+		store(&c.known, true)
+	}
 }
 
 // NewConfirmation builds an entry of a memo.Map.

@@ -74,6 +74,11 @@ type Result struct {
 	Unprocessed bool
 }
 
+// unanswered reports whether a failure was made by the client or the network.
+func (r *Result) unanswered() bool {
+	return len(r.Header) == 0 && len(r.Trailer) == 0 && !fault.IsFinal(r.Err) && fault.HTTPStatus(r.Err) == 0
+}
+
 // Report takes the result of the attempt that a Send step asked for, and returns the next step.
 // route is that attempt's.
 func (c *Driver) Report(sent policy.Step, route *replica.Route, r Result, now time.Time) policy.Step {
@@ -92,13 +97,16 @@ func (c *Driver) judge(sent policy.Step, route *replica.Route, r *Result, now ti
 	if sent.Peer = r.Peer; !r.NeverSent {
 		c.learnFromAnswer(route, r, now)
 	}
+	if c.machine != nil {
+		inPolicy.Notes(c.machine).Store = storeOf(r)
+	}
 	if r.Err == nil {
 		return c.succeed(&sent, now), health.Succeeded
 	}
 	r.Pushback = policy.ReadPushback(now, r.Header, r.Trailer)
 	r.Pushback.Spent = max(r.Pushback.Spent, r.InnerAttempts)
 	r.Deduplicated, r.Collectable, r.Unrepeatable = c.deduplicated(), c.collectable(), route.PinLost()
-	r.Unanswered = len(r.Header) == 0 && len(r.Trailer) == 0 && !fault.IsFinal(r.Err) && fault.HTTPStatus(r.Err) == 0
+	r.Unanswered = r.unanswered()
 	if c.mayHaveMissedStop(r) {
 		// This ends the call, and also keeps the handler or the Do around it from being run again.
 		r.Unrepeatable, c.unrepeatable = true, true

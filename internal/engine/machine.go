@@ -13,20 +13,28 @@ import (
 
 // This file drives policy's state machine, which a call builds only when it needs one. Package first says why.
 
-// shortWay is implemented in policy/shortway.go.
-var shortWay = first.Way.(interface {
+// inPolicy is implemented in policy/shortway.go and policy/forengine.go.
+var inPolicy = first.Way.(interface {
 	Begin(context.Context, *policy.Retrier, *layer.Run, policy.Request, time.Time) (*policy.Budget, first.Attempt)
 	Succeeded(context.Context, *policy.Retrier, *policy.Budget, first.Attempt, net.Addr, time.Time)
 	Lengthen(context.Context, *policy.Retrier, *policy.Budget, first.Attempt, string) (*policy.Call, policy.Step)
 	WithOwnGate(*policy.Retrier) *policy.Retrier
+	AllowanceLevel(*policy.Retrier) float64
+	Notes(*policy.Call) *first.Notes
+	Observing(*policy.Retrier) bool
+	WouldRetry(c *policy.Call, f policy.Failure, hung bool, now time.Time) bool
+	Count(*policy.Call, policy.Change)
 })
 
+// AllowanceLevel returns how full r's allowance is now, from 0 to 1.
+func AllowanceLevel(r *policy.Retrier) float64 { return inPolicy.AllowanceLevel(r) }
+
 // WithOwnGate returns a Retrier that shares all with r but the circuit breaker.
-func WithOwnGate(r *policy.Retrier) *policy.Retrier { return shortWay.WithOwnGate(r) }
+func WithOwnGate(r *policy.Retrier) *policy.Retrier { return inPolicy.WithOwnGate(r) }
 
 // beginMachine settles the call's budget. It takes the short way if policy allows that.
 func (c *Driver) beginMachine(req policy.Request, now time.Time) {
-	if c.budget, c.first = shortWay.Begin(c.ctx, c.retrier, c.run, req, now); c.budget == nil {
+	if c.budget, c.first = inPolicy.Begin(c.ctx, c.retrier, c.run, req, now); c.budget == nil {
 		req.Wakes = true
 		// The two share one allocation.
 		long := &struct {
@@ -49,7 +57,7 @@ func (c *Driver) Next(now time.Time) policy.Step {
 // succeed is [policy.Call.Report] for a success.
 func (c *Driver) succeed(sent *policy.Step, now time.Time) policy.Step {
 	if c.machine == nil {
-		shortWay.Succeeded(c.ctx, c.retrier, c.budget, c.first, sent.Peer, now)
+		inPolicy.Succeeded(c.ctx, c.retrier, c.budget, c.first, sent.Peer, now)
 		return policy.Step{Action: policy.Done}
 	}
 	return c.machine.Report(*sent, nil, now)
@@ -58,7 +66,7 @@ func (c *Driver) succeed(sent *policy.Step, now time.Time) policy.Step {
 // fail is [policy.Call.Fail]. This is where the short way ends.
 func (c *Driver) fail(sent policy.Step, f policy.Failure, now time.Time) policy.Step {
 	if peer := sent.Peer; c.machine == nil {
-		c.machine, sent = shortWay.Lengthen(c.ctx, c.retrier, c.budget, c.first, c.method)
+		c.machine, sent = inPolicy.Lengthen(c.ctx, c.retrier, c.budget, c.first, c.method)
 		sent.Peer = peer
 	}
 	return c.machine.Fail(sent, f, now)
@@ -67,7 +75,7 @@ func (c *Driver) fail(sent policy.Step, f policy.Failure, now time.Time) policy.
 // establish is [policy.Call.Established], and with responded also [policy.Call.Responded].
 func (c *Driver) establish(sent policy.Step, responded bool) {
 	if c.machine == nil {
-		shortWay.Succeeded(c.ctx, c.retrier, c.budget, c.first, sent.Peer, clock.NowAfter(c.first.Start))
+		inPolicy.Succeeded(c.ctx, c.retrier, c.budget, c.first, sent.Peer, clock.NowAfter(c.first.Start))
 		c.first.Established, c.first.Responded = true, c.first.Responded || responded
 	} else if c.machine.Established(sent, time.Now()); responded {
 		c.machine.Responded(sent)

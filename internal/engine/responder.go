@@ -41,20 +41,12 @@ type HTTPCaller struct {
 // Accept is the first half of Serve, for a transport that must answer while its handler is still running.
 // After an error, answer with that and run no handler. Otherwise call Conclude or Panicked, once.
 func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) (Responder[E], error) {
-	a := Responder[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
+	a := arrive(ctx, s, e)
 	var timeout time.Duration
 	if deadline, ok := ctx.Deadline(); ok {
 		timeout = max(deadline.Sub(a.arrived), 1)
 	}
-	a.fleet = s.fleets.Get(e.Method(), func(string) allowance.Pair { return allowance.NewPair(allowance.Settings(s.Fleet)) })
-	isRetry, byEnvoy := e.RetrySignals()
-	a.arrival = policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream()}
-	if len(s.Observers) > 0 {
-		a.arrival.AllowanceLevel = a.fleet.Level(a.arrived)
-	}
-	s.noteArrival(ctx, a.arrival, byEnvoy, a.arrived)
-
-	terms, err := readTerms(s, e, isRetry)
+	terms, err := readTerms(s, e, a.arrival.Retry)
 	if err != nil {
 		return a, err
 	}
@@ -76,6 +68,19 @@ func Accept[E Exchange](ctx context.Context, s *Server, e E, caller HTTPCaller) 
 		return a, a.refuseRetry()
 	}
 	return a, nil
+}
+
+// arrive reads a request's retry signals, and tells the observers of it.
+func arrive[E Exchange](ctx context.Context, s *Server, e E) Responder[E] {
+	a := Responder[E]{ctx: ctx, server: s, exchange: e, arrived: time.Now()}
+	a.fleet = s.fleets.Get(e.Method(), func(string) allowance.Pair { return allowance.NewPair(allowance.Settings(s.Fleet)) })
+	isRetry, byEnvoy := e.RetrySignals()
+	a.arrival = policy.Arrival{Method: e.Method(), Retry: isRetry, Stream: e.Stream()}
+	if len(s.Observers) > 0 {
+		a.arrival.AllowanceLevel = a.fleet.Level(a.arrived)
+	}
+	s.noteArrival(ctx, a.arrival, byEnvoy, a.arrived)
+	return a
 }
 
 // Conclude takes the handler's result, adds the pushback to the answer, and returns the error to answer with.

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -28,6 +29,8 @@ type Server struct {
 	Stall *stall.Detector
 	// PrepareEarlyStop is [layer.EarlyStop.Prepare], or nil for a transport that cannot send one.
 	PrepareEarlyStop func(request context.Context) (context.Context, func())
+	// Observing, if not nil, is asked for each request. While it says so, the Server sends no signal and refuses nothing.
+	Observing func() bool
 	// Logger is nil for slog.Default.
 	Logger    *slog.Logger
 	Observers []policy.Observer
@@ -53,6 +56,28 @@ func (s *Server) SetReserve(share float64, least time.Duration) error {
 	}
 	s.reserveShare, s.reserveLeast = share, least
 	return nil
+}
+
+// SetObserving is the option ObserveWhile.
+func (s *Server) SetObserving(observing func() bool) error {
+	if s.Observing = observing; observing == nil {
+		return errors.New("ObserveWhile needs a function")
+	}
+	return nil
+}
+
+// Observes reports whether a request that arrives now is only to be observed.
+func (s *Server) Observes() bool { return s.Observing != nil && s.Observing() }
+
+// Observe stands in for Serve while the Server observes. It counts the request, and returns the context for its handler,
+// which the transport must End. The handler's calls need that, since their own policies may be enforced.
+func Observe[E Exchange](ctx context.Context, s *Server, e E, httpKey string) *layer.Run {
+	a := arrive(ctx, s, e)
+	terms, err := readTerms(s, e, a.arrival.Retry)
+	if err != nil {
+		terms.Keys = nil
+	}
+	return &layer.Serve(ctx, terms, layer.RequestTerms{Stream: e.Stream(), HTTPKey: httpKey}).Run
 }
 
 func (s *Server) reserve(timeout time.Duration) time.Duration {
@@ -82,6 +107,11 @@ type Exchange interface {
 // Serve runs handler, whose calls learn from their context whether they may retry. It then tells the caller
 // whether the request may be retried, and returns the error to answer with.
 func Serve[E Exchange](ctx context.Context, s *Server, e E, handler func(*layer.Run) error) error {
+	if s.Observes() {
+		run := Observe(ctx, s, e, "")
+		defer run.End()
+		return handler(run)
+	}
 	a, err := Accept(ctx, s, e, HTTPCaller{})
 	if err != nil {
 		return err

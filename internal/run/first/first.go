@@ -26,6 +26,20 @@ type Attempt struct {
 	Established, Responded bool
 }
 
-// Way is set by package policy as it is initialised, and has the methods of the engine's shortWay. Those take
+// Notes are what the engine tells a state machine beyond what any driver can.
+type Notes struct {
+	// Store is the acknowledgement in the answer that is about to be reported, or "".
+	Store string
+
+	// The rest is for an observed call. Earlier counts the attempts that other layers made before the latest one, and
+	// Began is how long after the call's start that one began. IsOuterRetry says that the call is itself such a retry.
+	Earlier      int
+	Began        time.Duration
+	IsOuterRetry bool
+	// Idle is how much of a stream's time until its first response was not spent waiting for the server.
+	Idle time.Duration
+}
+
+// Way is set by package policy as it is initialised, and has the methods of the engine's inPolicy. Those take
 // policy's own types, which this package cannot name, since policy imports it.
 var Way any
