@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
 MODULES := . bench integration_test/outside
 
-.PHONY: test lint generate tidy clean-tree worlds world bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
+.PHONY: test lint generate tidy clean-tree worlds world observing bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
 
 test:
 	go test -race ./...
@@ -38,6 +38,10 @@ worlds:
 
 world:
 	cd bench && go test -run TestReplay -seed $(SEED) -tables '$(or $(TABLES),grpc)'
+
+# Checks in the same worlds that observing changes nothing, and foretells the timeouts.
+observing:
+	cd bench && go test -run TestObserving -timeout 0 -worlds $(WORLDS) -seed $(SEED)
 
 bench: bench-load bench-cost bench-processor
 
