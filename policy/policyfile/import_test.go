@@ -121,6 +121,42 @@ func TestImportGivesASafeValueAndANote(t *testing.T) {
 	}
 }
 
+func TestImportTakesTheAttemptTimeout(t *testing.T) {
+	const config = `{"methodConfig": [{"name": [{}], "timeout": "2s", "retryPolicy": {"maxAttempts": 3, "perAttemptRecvTimeout": "0.3s",
+		"initialBackoff": "0.1s", "maxBackoff": "0.1s", "backoffMultiplier": 2, "retryableStatusCodes": ["ABORTED"]}}]}`
+	for name, c := range map[string]struct {
+		edits          []string
+		timeout, total time.Duration
+		attempts       int
+		note           string
+	}{
+		"as it is":          {nil, 300 * ms, 2000 * ms, 3, "perAttemptRecvTimeout became timeoutMs"},
+		"a fraction":        {[]string{"0.3s", "0.0001s"}, ms, 2000 * ms, 3, "became timeoutMs"},
+		"most of the total": {[]string{"0.3s", "1.5s"}, 1500 * ms, 2000 * ms, 3, "acceptWarnings: [attempts-do-not-fit]"},
+		"the whole total":   {[]string{"0.3s", "2s"}, 1999 * ms, 2000 * ms, 3, "was 2000 ms, so the timeout ends the call first"},
+		"past the total":    {[]string{"0.3s", "9s"}, 1999 * ms, 2000 * ms, 3, "was 9000 ms"},
+		"zero":              {[]string{"0.3s", "0s"}, 1999 * ms, 2000 * ms, 3, "perAttemptRecvTimeout is 0s"},
+		"no codes":          {[]string{`"ABORTED"`, ""}, 300 * ms, 2000 * ms, 3, "retryOn: []"},
+		"one attempt":       {[]string{": 3,", ": 1,"}, 300 * ms, 2000 * ms, 1, "there is no retry"},
+		"no total":          {[]string{`"timeout": "2s",`, ""}, 300 * ms, 5 * time.Minute, 3, "needs a limit: 300000 ms"},
+		"long, no total":    {[]string{`"timeout": "2s",`, "", "0.3s", "600s"}, 10 * time.Minute, 30*time.Minute + 260*ms, 3, "needs a limit: 1800260 ms"},
+		"the longest":       {[]string{`"timeout": "2s",`, "", "0.3s", "9223372036.854s"}, 9223372036853 * ms, 9223372036854 * ms, 3, "ends the call first"},
+	} {
+		set, text := imported(t, strings.NewReplacer(c.edits...).Replace(config))
+		b := set.Lookup("", "/a.B/C")
+		assert.Equal(t, []time.Duration{c.timeout, c.total}, []time.Duration{b.AttemptTimeout, b.Total}, name)
+		assert.Equal(t, c.attempts, b.MaxAttempts, name)
+		assert.Contains(t, text, c.note, name)
+	}
+
+	_, text := imported(t, config)
+	assert.NotContains(t, text, "acceptWarnings", "these attempts fit")
+	for _, bad := range []string{`"-1s"`, `300`, `"soon"`, `["1s"]`} {
+		_, err := policyfile.ImportServiceConfig("config.json", []byte(strings.Replace(config, `"0.3s"`, bad, 1)), "")
+		assert.ErrorContains(t, err, "config.json:1: perAttemptRecvTimeout must be", bad)
+	}
+}
+
 func TestImportNamesTheDependency(t *testing.T) {
 	for given, want := range map[string]string{"": "bank.Ledger", "null": "null", "007": "007", `a: "b" #c\`: `a: "b" #c\`, "*é": "*é"} {
 		text, err := policyfile.ImportServiceConfig("config.json", []byte(serviceConfig), given)

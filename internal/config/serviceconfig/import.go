@@ -176,9 +176,11 @@ func (im *importer) noteDifferences() {
 	if !slices.ContainsFunc(im.rules, func(r *rule) bool { return r.attempts > 1 }) {
 		return
 	}
-	im.notes.add(0, "gRPC's timeout covers all attempts together, so it is totalBudgetMs. An attempt that runs out timeoutMs is retried "+
-		"whatever retryOn says; timeoutMs is 1 ms short of the total, which leaves no time for that, and acceptWarnings says "+
-		"that this is meant. Lower timeoutMs where a hung attempt should be retried.")
+	if slices.ContainsFunc(im.rules, func(r *rule) bool { return r.attempts > 1 && !r.cutsAttempts() }) {
+		im.notes.add(0, "gRPC's timeout covers all attempts together, so it is totalBudgetMs. An attempt that runs out timeoutMs is retried "+
+			"whatever retryOn says; timeoutMs is 1 ms short of the total, which leaves no time for that, and acceptWarnings says "+
+			"that this is meant. Lower timeoutMs where a hung attempt should be retried.")
+	}
 	im.notes.add(0, "A retried write runs twice unless its server deduplicates, and is now retried after response headers too. "+
 		"Give writes safety: confirmed or unsafe. Waits vary by 30%%, not 20%%.")
 	if im.allowance == nil {

@@ -1,9 +1,13 @@
 package serviceconfig
 
 import (
+	"time"
+
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
+	"github.com/retrybudget/retrybudget/internal/config/fileformat"
+	"github.com/retrybudget/retrybudget/internal/config/timeline"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -30,21 +34,40 @@ type rule struct {
 	baseDelay, maxDelay int64
 	factor              float64
 	hedgeAfter          int64
+	// perAttempt is the perAttemptRecvTimeout, or 0 if there is none.
+	perAttempt int64
 }
 
+// cutsAttempts reports whether an attempt has a limit of its own, which comes before the total.
+func (r *rule) cutsAttempts() bool { return r.perAttempt > 0 && r.perAttempt < r.total }
+
 func (r *rule) timeout() int64 {
-	if r.attempts == 1 {
+	switch {
+	case r.cutsAttempts():
+		return r.perAttempt
+	case r.attempts == 1:
 		return r.total
+	default:
+		return r.total - 1
 	}
-	return r.total - 1
+}
+
+// needed returns the total that lets every attempt run for perAttempt, after the longest wait.
+func (r *rule) needed() int64 {
+	ms := func(n int64) time.Duration { return time.Duration(n) * time.Millisecond }
+	worst := timeline.Worst(policy.Budget{
+		MaxAttempts: r.attempts, AttemptTimeout: ms(r.perAttempt), BaseDelay: ms(r.baseDelay), MaxDelay: ms(r.maxDelay), Factor: r.factor,
+	})
+	return min(worst.Needed.Milliseconds(), fileformat.MaxMilliseconds)
 }
 
 func (r *rule) convert(o object) {
 	r.attempts = 1
-	switch r.total, _ = get(o, "timeout", readMilliseconds); {
-	case r.total == 0:
+	r.total, _ = get(o, "timeout", readMilliseconds)
+	unlimited := r.total == 0
+	switch {
+	case unlimited:
 		r.total = noTimeout
-		r.notes.add(o.line, "The timeout is missing or 0s, and every call needs a limit: %d ms.", r.total)
 	case r.total < leastTotal:
 		r.total = leastTotal
 		r.notes.add(o.line, "The timeout is raised to %d ms, the least that has room for attempts.", r.total)
@@ -57,9 +80,22 @@ func (r *rule) convert(o object) {
 		hedging.Errorf("hedgingPolicy cannot stand beside the retryPolicy on line %d; remove one", retry.Line)
 	case retries:
 		r.convertRetry(readObject(retry, &r.notes,
-			"maxAttempts", "initialBackoff", "maxBackoff", "backoffMultiplier", "retryableStatusCodes"))
+			"maxAttempts", "initialBackoff", "maxBackoff", "backoffMultiplier", "retryableStatusCodes", "perAttemptRecvTimeout"))
 	case hedges:
 		r.convertHedging(readObject(hedging, &r.notes, "maxAttempts", "hedgingDelay", "nonFatalStatusCodes"))
+	}
+
+	if unlimited {
+		// The limit that stands in for none must not cut short the attempts that the config asks for.
+		if r.perAttempt > 0 {
+			r.total = max(r.total, r.needed())
+		}
+		r.notes.add(o.line, "The timeout is missing or 0s, and every call needs a limit: %d ms.", r.total)
+	}
+	if r.cutsAttempts() {
+		r.notes.add(retry.Line, "perAttemptRecvTimeout became timeoutMs. grpc-go ignores it, so Go clients will now cut a slow attempt short.")
+	} else if r.perAttempt > 0 {
+		r.notes.add(retry.Line, "perAttemptRecvTimeout was %d ms, so the timeout ends the call first: timeoutMs is %d.", r.perAttempt, r.timeout())
 	}
 }
 
@@ -78,7 +114,12 @@ func (r *rule) convertAttempts(o object) {
 }
 
 func (r *rule) convertRetry(o object) {
-	if r.retryOn, _ = get(o, "retryableStatusCodes", readCodes); len(r.retryOn) == 0 {
+	var given bool
+	if r.perAttempt, given = get(o, "perAttemptRecvTimeout", readMilliseconds); given && r.perAttempt == 0 {
+		r.notes.add(o.line, "perAttemptRecvTimeout is 0s, which no attempt could meet, so it is left out.")
+	}
+	// An attempt that runs out its own timeout is retried whatever the codes are, so such a policy needs none.
+	if r.retryOn, _ = get(o, "retryableStatusCodes", readCodes); len(r.retryOn) == 0 && r.perAttempt == 0 {
 		r.notes.add(o.line, "The retryPolicy has no status code to retry, so there is no retry.")
 		return
 	}
@@ -94,12 +135,11 @@ func (r *rule) convertRetry(o object) {
 		r.notes.add(o.line, "maxBackoff is missing or 0s: %d ms.", r.maxDelay)
 	}
 	// gRPC caps the first wait too.
-	if r.baseDelay = min(r.baseDelay, r.maxDelay); r.baseDelay < leastDelay {
+	if r.baseDelay = min(r.baseDelay, r.maxDelay); r.baseDelay < leastDelay && !r.cutsAttempts() {
 		r.baseDelay, r.maxDelay = leastDelay, max(r.maxDelay, leastDelay)
 		r.notes.add(o.line, "The back-off is raised to %d ms, so that no retry fits after a timeout.", leastDelay)
 	}
 
-	var given bool
 	if r.factor, given = get(o, "backoffMultiplier", document.Value.Float); !given {
 		r.factor = 2
 		r.notes.add(o.line, "backoffMultiplier is missing: %v.", r.factor)

@@ -100,11 +100,16 @@ func (w *writer) settings(indent int, r *rule) {
 	if r.attempts == 1 {
 		return
 	}
-	accepted := string(fileformat.AttemptsDoNotFit)
-	if r.attempts > fileformat.AdvisedAttempts {
-		accepted += ", " + string(fileformat.ManyAttempts)
+	var accepted []string
+	if !r.cutsAttempts() || r.needed() > r.total {
+		accepted = append(accepted, string(fileformat.AttemptsDoNotFit))
 	}
-	w.line(indent, "%s: [%s]", fileformat.AcceptKey, accepted)
+	if r.attempts > fileformat.AdvisedAttempts {
+		accepted = append(accepted, string(fileformat.ManyAttempts))
+	}
+	if accepted != nil {
+		w.line(indent, "%s: [%s]", fileformat.AcceptKey, strings.Join(accepted, ", "))
+	}
 	// Written even if it is empty, since leaving it out means the default codes.
 	w.line(indent, "retryOn: [%s]", strings.Join(fileformat.CodeNames(r.retryOn), ", "))
 	if r.hedgeAfter > 0 {
