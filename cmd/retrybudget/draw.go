@@ -46,7 +46,7 @@ func printSettings(w io.Writer, settings []fileformat.Setting) {
 		switch s.Source {
 		case fileformat.FromPreset:
 			source = fmt.Sprintf("%s preset", s.Preset)
-		case fileformat.FromEntry:
+		case fileformat.FromEntry, fileformat.FromFile:
 			source = fmt.Sprintf("line %d", s.Line)
 		case fileformat.FromRule:
 			source = fmt.Sprintf("line %d, %s", s.Line, s.Rule)
@@ -101,6 +101,7 @@ func (x explanation) remarks(r explainResult) []string {
 	undeclared := slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool {
 		return s.Name == "safety" && s.Source == fileformat.FromDefault
 	})
+	add(b.Observe, "Observing: calls are sent as they would be without this library. All of this holds once observe is false.")
 	add(b.RetriesOff, "Retries are off: a call gets one attempt, and a failure tells the layers above to stop.")
 	isHTTP := match.IsHTTP(r.Method)
 	byDefault := !slices.ContainsFunc(x.Settings, func(s fileformat.Setting) bool { return s.Name == "defaultSafety" })

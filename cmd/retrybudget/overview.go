@@ -16,6 +16,8 @@ import (
 type overview struct {
 	outcome
 	Rows []overviewRow `json:"rows,omitempty"`
+	// ServerObserves is the switch of the service's own server.
+	ServerObserves bool `json:"serverObserves,omitempty"`
 }
 
 type overviewRow struct {
@@ -42,12 +44,13 @@ func explainFile(in *input, path, callPath string, methods *catalog) overview {
 				}
 			}
 		}
-		if len(o.Rows) == 0 {
+		o.ServerObserves = file.ServerObserves()
+		if len(o.Rows) == 0 && callPath != "" {
 			report.Errorf(0, "no dependency has the call path %q", callPath)
 		}
 	}
 	if o.outcome = in.outcome(); !o.OK {
-		o.Rows = nil
+		o.Rows, o.ServerObserves = nil, false
 	}
 	return o
 }
@@ -96,7 +99,11 @@ func (o overview) print(stdout, stderr io.Writer) {
 			if i > 0 {
 				printf(table, "\n")
 			}
-			printf(table, "%s, %s\n  methods\tsafety\tattempts\ttimeout\ttotal\thedge\tpause\tfails by\n", row.Dependency, row.CallPath)
+			printf(table, "%s, %s", row.Dependency, row.CallPath)
+			if b.Observe {
+				printf(table, " (observing, so not enforced)")
+			}
+			printf(table, "\n  methods\tsafety\tattempts\ttimeout\ttotal\thedge\tpause\tfails by\n")
 		}
 		attempts, hedge, pause := fmt.Sprint(b.MaxAttempts), "-", "-"
 		if b.RetriesOff {
@@ -114,5 +121,10 @@ func (o overview) print(stdout, stderr io.Writer) {
 	_ = table.Flush() // into a buffer
 	if len(o.Rows) > 0 {
 		printf(stdout, "\nA pause can put off the failure until the total. A method with an idempotency_level is idempotent unless the file says otherwise.\n")
+	} else if o.OK {
+		printf(stdout, "The file has no dependencies.\n")
+	}
+	if o.ServerObserves {
+		printf(stdout, "The service's own server observes: it sends no signal and refuses nothing.\n")
 	}
 }

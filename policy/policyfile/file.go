@@ -1,8 +1,6 @@
 package policyfile
 
 import (
-	"errors"
-
 	"github.com/retrybudget/retrybudget/internal/config/document"
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
 	"github.com/retrybudget/retrybudget/internal/config/serviceconfig"
@@ -46,7 +44,7 @@ func Parse(name string, data []byte) (*File, error) {
 	report := &document.Report{File: name}
 	parsed := fileformat.Parse(data, report)
 	if parsed == nil {
-		return nil, errorsOf(report)
+		return nil, report.Err(asError)
 	}
 	return &File{name: name, parsed: *parsed}, nil
 }
@@ -57,11 +55,19 @@ func (f *File) Dependencies() []string { return f.parsed.Names() }
 // Dependency returns the policy of one dependency, for interceptor.New, httpretry.NewTransport or [policy.NewRetrier].
 // A name that the file does not have is an [*Error].
 func (f *File) Dependency(name string) (*policy.Set, error) {
+	d, err := f.dependency(name)
+	if err != nil {
+		return nil, err
+	}
+	return d.Set, nil
+}
+
+func (f *File) dependency(name string) (*fileformat.Dependency, error) {
 	d, err := f.parsed.Dependency(name)
 	if err != nil {
 		return nil, &Error{File: f.name, Message: err.Error()}
 	}
-	return d.Set, nil
+	return d, nil
 }
 
 // ImportServiceConfig turns the JSON of a gRPC service config into the YAML of a policy file.
@@ -74,17 +80,9 @@ func ImportServiceConfig(name string, config []byte, dependency string) ([]byte,
 	report := &document.Report{File: name}
 	imported := serviceconfig.Import(config, dependency, report)
 	if imported == nil {
-		return nil, errorsOf(report)
+		return nil, report.Err(asError)
 	}
 	return []byte(imported.Policy), nil
 }
 
-func errorsOf(report *document.Report) error {
-	var errs []error
-	for _, p := range report.Problems() {
-		if p.Warning == "" {
-			errs = append(errs, &Error{File: p.File, Line: p.Line, Message: p.Message})
-		}
-	}
-	return errors.Join(errs...)
-}
+func asError(p document.Problem) error { return &Error{File: p.File, Line: p.Line, Message: p.Message} }

@@ -48,7 +48,7 @@ func TestFormat1IsPinned(t *testing.T) {
 // This fails when Budget gains a field that the file cannot set.
 func TestEverySettingOfABudgetIsInTheFormat(t *testing.T) {
 	all := budgets(t, parse(t, fixture(t)))
-	waits := budgets(t, parse(t, "{version: 1, budgets: [{dependency: a, callPath: web request, maxPauseMs: 300, idleTimeoutMs: 30000, retriesOff: true, shrinkDelays: true, retryStatuses: [504, 502-503, 503]}]}"))
+	waits := budgets(t, parse(t, "{version: 1, budgets: [{dependency: a, callPath: web request, maxPauseMs: 300, idleTimeoutMs: 30000, retriesOff: true, observe: true, shrinkDelays: true, retryStatuses: [504, 502-503, 503]}]}"))
 	assert.Equal(t, []int{502, 503, 504}, waits[0].RetryStatuses)
 	assert.Equal(t, []time.Duration{300 * ms, 30 * time.Second}, []time.Duration{waits[0].MaxPause, waits[0].IdleTimeout})
 	all = append(all, waits...)
@@ -162,9 +162,13 @@ func TestAllowanceIsJoinedAcrossEntries(t *testing.T) {
 func TestUnknownDependency(t *testing.T) {
 	file := parse(t, fixture(t))
 	_, err := file.Dependency("leger")
-	assert.EqualError(t, err, `retry.yaml: unknown dependency "leger"; did you mean "ledger"?`)
+	assert.EqualError(t, err, `retry.yaml: unknown dependency "leger"; did you mean "ledger"? The choices are: ledger, mailer`)
 	_, err = file.Dependency("search")
 	assert.EqualError(t, err, `retry.yaml: unknown dependency "search"; use one of: ledger, mailer`)
+
+	_, err = parse(t, entry+numbered(99, "  - {dependency: d%[1]d, callPath: web request}\n")).Dependency("leger")
+	assert.ErrorContains(t, err, `did you mean "ledger"? The choices are: ledger, d0, `)
+	assert.ErrorContains(t, err, "d28 and 70 more")
 }
 
 func TestMissingFile(t *testing.T) {

@@ -30,7 +30,7 @@ func FuzzParse(f *testing.F) {
 			return
 		}
 		all := budgets(t, file)
-		require.NotEmpty(t, all)
+		require.GreaterOrEqual(t, len(all), len(file.Dependencies()))
 		for _, b := range all {
 			require.NoError(t, b.Validate())
 		}

@@ -117,12 +117,16 @@ func TestSchemaAndLoaderAgreeOnWholeFiles(t *testing.T) {
 		bare + "    callPath: own\n    preset: within":         false,
 		bare + "    callPath: within\n    totalBudgetMs: 9":    true,
 		bare + "    callPath: within\n    preset: web request": true,
-		entry + "other: 1":                  false,
-		"version: 1":                        false,
-		"version: 1\nbudgets: []":           false,
-		"version: 1\nbudgets: [{}]":         false,
-		entry[len("version: 1\n"):]:         false,
-		strings.Replace(entry, "1", "2", 1): false,
+		entry + "other: 1":                    false,
+		"version: 1":                          false,
+		"version: 1\nbudgets: []":             true,
+		"version: 1\nobserve: false":          true,
+		"version: 1\nobserve: 7":              false,
+		"version: 1\nobserve: true\nbudgets:": false,
+		entry + "observe: true":               true,
+		"version: 1\nbudgets: [{}]":           false,
+		entry[len("version: 1\n"):]:           false,
+		strings.Replace(entry, "1", "2", 1):   false,
 	} {
 		_, err := policyfile.Parse("f", []byte(text))
 		assert.Equal(t, valid, err == nil, "loader: %s", text)

@@ -131,7 +131,7 @@ func TestBadFileIsReportedOnceAndChangesNothing(t *testing.T) {
 			entry + "    timeoutMs: 3s\n": "retry.yaml:5: timeoutMs",
 			"":                            "the file is empty",
 			strings.Replace(entry, "ledger", "mailer", 1): `unknown dependency "ledger"`,
-			strings.TrimSuffix(timeoutOf(800), "0\n"):     "half-written; if it is whole, end it with a line break",
+			entry + "    timeou":                          "not valid YAML or JSON",
 		} {
 			w.write(text)
 			assert.ErrorContains(t, w.reload(), says)
@@ -149,20 +149,79 @@ func TestBadFileIsReportedOnceAndChangesNothing(t *testing.T) {
 }
 
 func TestAFileThatArrivesByRenameNeedsNoEnding(t *testing.T) {
-	for name, ending := range map[string]string{"line break": "", "end marker": "...\n"} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				w, next := watch(t, timeoutOf(700)+ending), strings.TrimSpace(timeoutOf(800))
-				w.write(next)
-				require.ErrorContains(t, w.reload(), "half-written")
+	synctest.Test(t, func(t *testing.T) {
+		w, next := watch(t, timeoutOf(700)+"...\n"), strings.TrimSpace(timeoutOf(800))
+		w.write(next)
+		var refusal *policyfile.Error
+		require.ErrorAs(t, w.reload(), &refusal)
+		assert.Contains(t, refusal.Message, `half-written; if it is whole, end it with a line of "..."`)
+		assert.Empty(t, w.after(time.Hour), "time does not make up for the marker")
+		assert.Equal(t, 700, w.timeout())
 
-				require.NoError(t, os.WriteFile(w.path+".new", []byte(next), 0o600))
-				require.NoError(t, os.Rename(w.path+".new", w.path))
-				require.NoError(t, w.reload())
-				assert.Equal(t, 800, w.timeout())
-			})
+		require.NoError(t, os.WriteFile(w.path+".new", []byte(next), 0o600))
+		require.NoError(t, os.Rename(w.path+".new", w.path))
+		require.Equal(t, []error{nil}, w.after(2*time.Second))
+		assert.Equal(t, 800, w.timeout())
+	})
+}
+
+func TestALastLineWithNoBreakIsAppliedOnceTheFileHasSettled(t *testing.T) {
+	for _, interval := range []time.Duration{10 * ms, time.Second, 2 * time.Second, time.Minute} {
+		synctest.Test(t, func(t *testing.T) {
+			w := watch(t, timeoutOf(700), policyfile.WithInterval(interval))
+			w.write(timeoutOf(700) + "    retriesOff: true")
+			assert.Empty(t, w.after(interval+3*time.Second-ms), interval)
+			assert.Equal(t, []error{nil}, w.after(ms), interval)
+			assert.True(t, w.retrier.Budget(t.Context(), "/a.B/C").RetriesOff, interval)
+			assert.Empty(t, w.after(5*time.Minute))
 		})
 	}
+}
+
+func TestAWriterThatStallsInsideALineIsAwaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watch(t, timeoutOf(700), policyfile.WithInterval(100*ms))
+		w.write(strings.TrimSpace(timeoutOf(600)))
+		require.NoError(t, w.reload())
+
+		// The version in force has no last line break now, and that must not have ended the wait for later ones.
+		for _, part := range []int{1, 12, 120} {
+			w.write(strings.TrimSpace(timeoutOf(part)))
+			assert.Empty(t, w.after(2*time.Second))
+		}
+		w.write(timeoutOf(1200))
+		assert.Equal(t, []error{nil}, w.after(200*ms))
+		assert.Equal(t, 1200, w.timeout())
+	})
+}
+
+func TestABrokenFileWithNoLastLineBreakIsReportedWithoutAWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watch(t, timeoutOf(700), policyfile.WithInterval(10*ms))
+		w.write(entry + "    retriesOff: ture")
+		reloads := w.after(20 * ms)
+		require.Len(t, reloads, 1)
+		assert.ErrorContains(t, reloads[0], "retriesOff must be true or false")
+	})
+}
+
+func TestTheLogSaysWhatAReloadChanged(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const mailer = "  - {dependency: mailer, callPath: web request}\n"
+		var log bytes.Buffer
+		w := watch(t, timeoutOf(700), policyfile.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
+		for _, step := range []struct{ text, logged string }{
+			{timeoutOf(800) + "    retriesOff: true\n" + mailer, `changes="ledger: retriesOff false -> true; ledger: timeoutMs 700 -> 800"`},
+			{timeoutOf(800) + "    retriesOff: true\n", "changes=none"},
+			{timeoutOf(0), "not reloaded"},
+			{timeoutOf(800), `changes="ledger: retriesOff true -> false"`},
+		} {
+			log.Reset()
+			w.write(step.text)
+			assert.Len(t, w.after(5*time.Second), 1)
+			assert.Contains(t, log.String(), step.logged)
+		}
+	})
 }
 
 func TestTwoRenamesBetweenReadings(t *testing.T) {

@@ -2,6 +2,7 @@ package document
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -87,6 +88,17 @@ func (r *Report) Problems() []Problem {
 		problems = append(problems, Problem{File: r.File, Message: "too many errors; mend these to see the rest"})
 	}
 	return problems
+}
+
+// Err joins what convert makes of each error, in the order of their lines. It returns nil if there is no error.
+func (r *Report) Err(convert func(Problem) error) error {
+	var errs []error
+	for _, p := range r.Problems() {
+		if p.Warning == "" {
+			errs = append(errs, convert(p))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 // Printable returns text as it is, or quoted if it could act on a terminal or a log.

@@ -24,10 +24,22 @@ func Suggest(name string, choices []string) string {
 	if nearest, ok := Nearest(name, choices); ok {
 		return fmt.Sprintf("did you mean %q?", nearest)
 	}
-	if len(choices) > maxListed {
-		return fmt.Sprintf("use one of: %s and %d more", strings.Join(choices[:maxListed], ", "), len(choices)-maxListed)
+	return "use one of: " + list(choices)
+}
+
+// SuggestAndList is Suggest for choices that a file defines. No manual lists those, so the message always does.
+func SuggestAndList(name string, choices []string) string {
+	if nearest, ok := Nearest(name, choices); ok {
+		return fmt.Sprintf("did you mean %q? The choices are: %s", nearest, list(choices))
 	}
-	return "use one of: " + strings.Join(choices, ", ")
+	return Suggest(name, choices)
+}
+
+func list(choices []string) string {
+	if len(choices) > maxListed {
+		return fmt.Sprintf("%s and %d more", strings.Join(choices[:maxListed], ", "), len(choices)-maxListed)
+	}
+	return strings.Join(choices, ", ")
 }
 
 // Nearest returns the choice that name is most likely a slip for.

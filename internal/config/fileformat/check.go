@@ -3,7 +3,6 @@ package fileformat
 import (
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"strings"
 
@@ -21,7 +20,10 @@ func (p *parser) check(at place, b policy.Budget) {
 	p.checkProtocol(at)
 	p.checkLongLived(at)
 	p.checkHedge(at, b)
-	p.checkLimits(at, &b)
+	p.checkCeilings(at, &b, p.ceilings, "")
+	if p.limits != nil {
+		p.checkCeilings(at, &b, p.limits.ceilings, p.limits.file)
+	}
 
 	b.Safety = "" // checkHedge has judged it, and knows its line
 	if err := b.Validate(); err != nil {
@@ -142,31 +144,6 @@ func (p *parser) checkHedge(at place, b policy.Budget) {
 		at.warn(p.report, idleHedge, at.lineBehind(timeout), "timeoutMs ends an attempt before the hedge on line %d is due, so there is none; set hedgeAfterMs here",
 			at.entry.own[hedgeAfter].line)
 	}
-}
-
-func (p *parser) checkLimits(at place, b *policy.Budget) {
-	for _, f := range limitFields {
-		limit := p.limits[f]
-		if limit.apply == nil || at.unreadable([]*field{f}) {
-			continue
-		}
-		switch value, most := f.value(b), f.value(p.limits.budget(f)); {
-		case magnitude(f, b) <= magnitude(f, p.limits.budget(f)):
-		case at.derives(f) && at.rule.own.has(total):
-			p.report.Errorf(at.rule.own[total].line, "%s is %v in the %s preset for this total, over the limit of %v on line %d; lower the total, or set %[1]s here",
-				f.name, value, at.entry.preset.name, most, limit.line)
-		case at.rule.own.has(f):
-			p.report.Errorf(at.rule.own[f].line, "%s is %v, over the limit of %v on line %d; lower it", f.name, value, most, limit.line)
-		case at.rule.Pattern == "":
-			p.report.Errorf(at.rule.Line, "%s is %v in the %s preset, over the limit of %v on line %d; set it in this entry",
-				f.name, value, at.entry.preset.name, most, limit.line)
-		}
-	}
-}
-
-// magnitude returns the value of one of limitFields.
-func magnitude(f *field, b *policy.Budget) float64 {
-	return reflect.ValueOf(f.value(b)).Convert(reflect.TypeFor[float64]()).Float()
 }
 
 // adviseOnTiming warns only where a number is written, so a preset or an inherited value raises nothing.

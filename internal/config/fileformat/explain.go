@@ -14,6 +14,7 @@ type Source string
 const (
 	FromDefault Source = "default"
 	FromPreset  Source = "preset"
+	FromFile    Source = "file"
 	FromEntry   Source = "entry"
 	FromRule    Source = "rule"
 	FromProto   Source = "proto"
@@ -24,7 +25,7 @@ type Setting struct {
 	Name   string `json:"name"`
 	Value  any    `json:"value"`
 	Source Source `json:"source"`
-	// Line is set for an entry or a rule, Rule for a rule, and Preset for a preset.
+	// Line is set for the file's top level, an entry or a rule, Rule for a rule, and Preset for a preset.
 	Line   int             `json:"line,omitempty"`
 	Rule   string          `json:"rule,omitempty"`
 	Preset policy.CallPath `json:"preset,omitempty"`
@@ -60,6 +61,8 @@ func (d *Dependency) Explain(e *Entry, method string, protoIdempotent bool) (pol
 		switch s.Line, s.Rule = at.origin(f, m, b); {
 		case s.Rule != "":
 			s.Source = FromRule
+		case d.inherited.has(f):
+			s.Source = FromFile
 		case s.Line > 0:
 			s.Source = FromEntry
 		case f == safety && protoIdempotent:

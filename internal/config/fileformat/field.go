@@ -75,11 +75,14 @@ var (
 		func(b *budget) *int { return &b.ReplayBytes })
 	clientReplayBytes = define("clientReplayBytes", "ClientReplayBytes", ofDependency, positive(document.Value.Int),
 		func(b *budget) *int { return &b.ClientReplayBytes })
+	retriesOff = define("retriesOff", "RetriesOff", ofDependency, plain(document.Value.Bool),
+		func(b *budget) *bool { return &b.RetriesOff })
+	observe = define("observe", "Observe", ofDependency, plain(document.Value.Bool),
+		func(b *budget) *bool { return &b.Observe })
 
 	// budgetFields stand in an entry or a method rule.
 	budgetFields = []*field{
-		criticality, total, timeout, maxAttempts,
-		define("retriesOff", "RetriesOff", ofDependency, plain(document.Value.Bool), func(b *budget) *bool { return &b.RetriesOff }),
+		criticality, total, timeout, maxAttempts, retriesOff, observe,
 		baseDelay, maxDelay, factor, shrinkDelays, maxPause,
 		retryOn, exhaustedNeedsHint, retryStatuses,
 		hedgeAfter, safety, defaultSafety, longLived, idleTimeout, replayBytes, clientReplayBytes,

@@ -14,6 +14,9 @@ import (
 // A File is a policy file with no error in it.
 type File struct {
 	Dependencies []*Dependency
+
+	// own holds the settings at the top level, of which observe is the only one.
+	own settings
 }
 
 // A Dependency is the entries of one name. The first is its default call path.
@@ -26,6 +29,8 @@ type Dependency struct {
 	shared map[string]settings
 	// index holds the patterns of all the entries.
 	index match.Index
+	// inherited holds those of the shared settings that come from the top level of the file.
+	inherited settings
 }
 
 // An Entry is one item of the budgets list. Its own settings are a Rule with no pattern.
@@ -50,12 +55,15 @@ type Rule struct {
 func (r *Rule) ReachesAllPaths() bool { return r.own.has(safety) || r.own.has(longLived) }
 
 // Parse returns nil if, and only if, it has added an error to report.
-func Parse(data []byte, report *document.Report) *File {
+func Parse(data []byte, report *document.Report) *File { return ParseUnder(nil, data, report) }
+
+// ParseUnder is Parse for a file that must also keep within limits, unless they are nil.
+func ParseUnder(limits *Limits, data []byte, report *document.Report) *File {
 	root, ok := document.Parse(data, report)
 	if !ok {
 		return nil
 	}
-	p := parser{report: report, byName: make(map[string]*Dependency), alike: make(map[string]*Dependency)}
+	p := parser{report: report, limits: limits, byName: make(map[string]*Dependency), alike: make(map[string]*Dependency)}
 	if p.readFile(root); p.rules > maxRules || report.Full() {
 		return nil
 	}
@@ -66,6 +74,16 @@ func Parse(data []byte, report *document.Report) *File {
 		return nil
 	}
 	return &p.file
+}
+
+// ServerObserves reports whether the service's own server observes. The top-level observe decides. Without one, the
+// server observes if the file has dependencies and all of them do.
+func (f *File) ServerObserves() bool {
+	if f.own.has(observe) {
+		return f.own.budget(observe).Observe
+	}
+	enforces := func(d *Dependency) bool { return !d.shared[""].budget(observe).Observe }
+	return len(f.Dependencies) > 0 && !slices.ContainsFunc(f.Dependencies, enforces)
 }
 
 // Names returns the names of the dependencies, in the file's order.
@@ -79,9 +97,12 @@ func (f *File) Names() []string {
 
 // Dependency returns the dependency of that name, or an error that says which there are.
 func (f *File) Dependency(name string) (*Dependency, error) {
+	if len(f.Dependencies) == 0 {
+		return nil, fmt.Errorf("unknown dependency %q; the file has none, so add an entry to budgets", name)
+	}
 	i := slices.IndexFunc(f.Dependencies, func(d *Dependency) bool { return d.Name == name })
 	if i < 0 {
-		return nil, fmt.Errorf("unknown dependency %q; %s", name, document.Suggest(name, f.Names()))
+		return nil, fmt.Errorf("unknown dependency %q; %s", name, document.SuggestAndList(name, f.Names()))
 	}
 	return f.Dependencies[i], nil
 }
@@ -99,5 +120,5 @@ func (d *Dependency) Entry(callPath string) (*Entry, error) {
 		}
 		paths = append(paths, string(e.CallPath))
 	}
-	return nil, fmt.Errorf("%s has no call path %q; %s", d.Name, callPath, document.Suggest(callPath, paths))
+	return nil, fmt.Errorf("%s has no call path %q; %s", d.Name, callPath, document.SuggestAndList(callPath, paths))
 }

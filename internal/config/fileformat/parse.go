@@ -20,8 +20,10 @@ const (
 type parser struct {
 	report *document.Report
 	file   File
-	limits settings
-	rules  int
+	// ceilings are the file's own limits. limits are those of a limits file, or nil.
+	ceilings settings
+	limits   *Limits
+	rules    int
 	// alike is byName with the names folded.
 	byName, alike map[string]*Dependency
 }
@@ -35,22 +37,24 @@ func (p *parser) readFile(root document.Value) {
 		switch {
 		case v.Name == "version", v.Name == "$schema", strings.HasPrefix(v.Name, "x-"):
 		case v.Name == "limits":
-			p.limits = readLimits(v)
+			p.ceilings = readCeilings(v)
+		case v.Name == observe.name:
+			p.file.own = settings{observe: {line: v.Line, apply: observe.read(v)}}
 		case v.Name == "budgets":
-			items, ok := v.Items()
-			if ok && len(items) == 0 {
-				v.Errorf("budgets is empty; add an entry with a dependency and a callPath")
-			}
+			items, _ := v.Items()
 			for _, item := range items {
 				item.Name = "an entry of budgets"
 				p.readEntry(item)
 			}
+		case named(budgetFields, v.Name) != nil:
+			v.Errorf("unknown field %q; it belongs in an entry of budgets, so indent it", v.Name)
 		default:
-			v.Errorf("unknown field %q; %s", v.Name, document.Suggest(v.Name, []string{"version", "limits", "budgets", "x-anything"}))
+			v.Errorf("unknown field %q; %s", v.Name, document.Suggest(v.Name, []string{"version", "observe", "limits", "budgets", "x-anything"}))
 		}
 	}
-	if _, ok := find(fields, "budgets"); !ok {
-		root.Errorf("budgets is missing; add a list of entries, each with a dependency and a callPath")
+	// A service that calls nothing has no entries. Its file must show that this is meant, or it may have been cut short.
+	if _, ok := find(fields, "budgets"); !ok && !p.file.own.has(observe) {
+		root.Errorf("budgets is missing; add a list of entries, each with a dependency and a callPath, or budgets: [] if the service calls nothing")
 	}
 }
 
@@ -74,21 +78,6 @@ func readVersion(root document.Value, fields []document.Value) bool {
 		v.Errorf("version must be %d, not %d", Version, n)
 	}
 	return true
-}
-
-func readLimits(v document.Value) settings {
-	limits := make(settings)
-	for _, v := range optionalFields(v) {
-		limits.read(v, limitFields)
-	}
-	for _, f := range limitFields {
-		if limits[f].apply != nil && magnitude(f, limits.budget(f)) <= 0 {
-			v.Line = limits[f].line
-			v.Errorf("the limit on %s must be more than 0; remove it to have none", f.name)
-			delete(limits, f)
-		}
-	}
-	return limits
 }
 
 var entryKeys = []string{"dependency", "callPath", "preset", "allowance", "methods"}

@@ -14,6 +14,7 @@ func (p *parser) resolve(d *Dependency) {
 	for at := range d.places() {
 		p.share(d, at.rule)
 	}
+	d.inherit(p.file.own)
 	var budgets []policy.Budget
 	for at := range d.places() {
 		b := at.budget()
@@ -73,6 +74,20 @@ func (p *parser) share(d *Dependency, r *Rule) {
 			p.report.Errorf(r.own[f].line, "%s is %v here and %v on line %d, but holds on all of the dependency's call paths; keep one",
 				f.name, here, there, shared[f].line)
 		}
+	}
+}
+
+// inherit takes each of the file's top-level settings that none of the dependency's entries has.
+func (d *Dependency) inherit(top settings) {
+	d.inherited = make(settings)
+	for f, s := range top {
+		if s.apply == nil || d.shared[""].has(f) {
+			continue
+		}
+		if d.shared[""] == nil {
+			d.shared[""] = make(settings)
+		}
+		d.shared[""][f], d.inherited[f] = s, s
 	}
 }
 
