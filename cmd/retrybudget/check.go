@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -13,8 +14,31 @@ var checkCommand = command{
 	define: func(flags *flag.FlagSet) func(*input, []string) result {
 		strict := flags.Bool("strict", false, "fail on warnings too")
 		descriptors := descriptorsFlag(flags, "in which every rule must match")
-		return func(in *input, paths []string) result { return check(in, paths, *descriptors, *strict) }
+		limits := limitsFlag(flags)
+		return func(in *input, paths []string) result {
+			if *limits != "" {
+				in.loadLimits(*limits)
+			}
+			return check(in, paths, *descriptors, *strict)
+		}
 	},
+}
+
+// limitsFlag refuses the two command lines that would quietly drop the limits: an empty name, as from a variable that
+// is not set, and a second file in place of the first.
+func limitsFlag(flags *flag.FlagSet) *string {
+	path := new(string)
+	flags.Func("limits", "hold the policy files to the limits file `FILE`", func(given string) error {
+		switch {
+		case given == "":
+			return errors.New("the name of the file is empty")
+		case *path != "":
+			return errors.New("it may be given only once")
+		}
+		*path = given
+		return nil
+	})
+	return path
 }
 
 type checkResult struct {

@@ -13,6 +13,8 @@ import (
 type input struct {
 	stdin   io.Reader
 	reports []*document.Report
+	// limits hold for each policy file that is loaded. They are nil if there are none.
+	limits *fileformat.Limits
 }
 
 func (in *input) report(path string) *document.Report {
@@ -44,13 +46,20 @@ func reportUnreadable(report *document.Report, err error) {
 	report.Errorf(0, "cannot be read: %v", err)
 }
 
+// loadLimits reads a limits file. If that has an error the run fails, but the policy files still show their own errors.
+func (in *input) loadLimits(path string) {
+	if data, report := in.read(path); !report.Failed() {
+		in.limits = fileformat.ParseLimits(data, report)
+	}
+}
+
 // load returns nil for a policy file that has an error.
 func (in *input) load(path string) (*fileformat.File, *document.Report) {
 	data, report := in.read(path)
 	if report.Failed() {
 		return nil, report
 	}
-	return fileformat.Parse(data, report), report
+	return fileformat.ParseUnder(in.limits, data, report), report
 }
 
 // An outcome is the part that every command's result has.

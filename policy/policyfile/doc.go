@@ -10,5 +10,5 @@
 //
 // [Load] the file, pick a [File.Dependency] and give it to interceptor.New; then [Watch] the file for
 // changes. docs/policy-file.md is the format's reference, and schema.json in this directory describes
-// it to editors.
+// it to editors. limits.schema.json does the same for the limits files of docs/limits.md.
 package policyfile

@@ -102,6 +102,8 @@ func TestEachMistakeGetsOneMessageWithItsPlaceAndMend(t *testing.T) {
 		{"observing one method", methods + "      /a.B/C: {observe: true}", 6, "move it to the entry"},
 		{"entries' observe", entry + "    observe: true\n" + job + "    observe: false", 8, "observe is false here and true on line 5"},
 		{"server's observe", entry + "observe: maybe", 5, "observe must be true or false"},
+		{"limits file", "version: 1\nlimits: {maxAttempts: 3}", 1, "budgets is missing, so this looks like a limits file"},
+		{"own exceptions", entry + "allow: {ledger: [final-codes]}", 5, "only a limits file can grant exceptions"},
 		{"service config", `{"methodConfig": []}`, 1, "retrybudget import"},
 		{"prose", "hello", 1, "the file must be a mapping"},
 		{"empty", "# nothing\n", 0, "the file is empty"},

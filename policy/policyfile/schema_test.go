@@ -33,9 +33,9 @@ var blocks = []struct {
 
 const loose = "totalBudgetMs: 1000, timeoutMs: 1, baseDelayMs: 0, maxDelayMs: 1000, maxAttempts: 1"
 
-func compileSchema(t *testing.T) func(text string) error {
+func compileSchema(t *testing.T, file string) func(text string) error {
 	t.Helper()
-	schema, err := jsonschema.NewCompiler().Compile("schema.json")
+	schema, err := jsonschema.NewCompiler().Compile(file)
 	require.NoError(t, err)
 	return func(text string) error {
 		var tree any
@@ -44,9 +44,9 @@ func compileSchema(t *testing.T) func(text string) error {
 	}
 }
 
-func propertiesAt(t *testing.T, path []string) []string {
+func propertiesAt(t *testing.T, file string, path []string) []string {
 	t.Helper()
-	data, err := os.ReadFile("schema.json")
+	data, err := os.ReadFile(file)
 	require.NoError(t, err)
 	var object map[string]json.RawMessage
 	for _, key := range slices.Concat(path, []string{"properties", ""}) {
@@ -62,13 +62,13 @@ func TestSchemaHasTheLoadersFields(t *testing.T) {
 		_, err := policyfile.Parse("f", fmt.Appendf(nil, block.file, "qqqqqqqqqqqqqqqqqqqqqqqq: 1"))
 		require.Error(t, err)
 		_, list, _ := strings.Cut(strings.ReplaceAll(err.Error(), "allowance.", ""), "use one of: ")
-		assert.ElementsMatch(t, strings.Split(list, ", "), propertiesAt(t, block.schema))
+		assert.ElementsMatch(t, strings.Split(list, ", "), propertiesAt(t, "schema.json", block.schema))
 	}
 }
 
 func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 	underrace.Skip(t)
-	validate := compileSchema(t)
+	validate := compileSchema(t, "schema.json")
 	values := []string{
 		"-1", "0", "1", "2", "8", "9", "0.5", "1.5", "3s", "true", "high", "medium", "low", "idempotent", "keyed", "confirmed", "unsafe",
 		"web request", "message handler", "scheduled job step", "command line", "within", `""`, "[]", "[OK]", "[NOPE]", "{}", "{a: 1}",
@@ -82,7 +82,7 @@ func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 	// The loader also takes a number for a name, and one code for a list.
 	lenient := regexp.MustCompile(`^(dependency: ([-\d.]+|true)|retryOn: \d)$`)
 	for _, block := range blocks {
-		for _, field := range append(propertiesAt(t, block.schema), "other") {
+		for _, field := range append(propertiesAt(t, "schema.json", block.schema), "other") {
 			accepted := false
 			for _, value := range values {
 				pair := field + ": " + value
@@ -102,7 +102,7 @@ func TestSchemaAndLoaderAgreeOnEveryField(t *testing.T) {
 }
 
 func TestSchemaAndLoaderAgreeOnWholeFiles(t *testing.T) {
-	validate := compileSchema(t)
+	validate := compileSchema(t, "schema.json")
 	imported, err := policyfile.ImportServiceConfig("f", []byte(serviceConfig), "")
 	require.NoError(t, err)
 	for text, valid := range map[string]bool{

@@ -12,6 +12,10 @@ import (
 func readCeilings(v document.Value) settings {
 	ceilings := make(settings)
 	for _, v := range optionalFields(v) {
+		if v.Name == allowKey {
+			v.Errorf("unknown field %q; it stands at the top level of a limits file, and nowhere in a policy file", v.Name)
+			continue
+		}
 		ceilings.read(v, limitFields)
 	}
 	for _, f := range limitFields {

@@ -23,6 +23,9 @@ func (p *parser) check(at place, b policy.Budget) {
 	p.checkCeilings(at, &b, p.ceilings, "")
 	if p.limits != nil {
 		p.checkCeilings(at, &b, p.limits.ceilings, p.limits.file)
+		p.refuseLargeAllowance(at)
+		p.refuseFinalCodes(at)
+		p.refuseWholeIdempotent(at)
 	}
 
 	b.Safety = "" // checkHedge has judged it, and knows its line

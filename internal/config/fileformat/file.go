@@ -1,5 +1,5 @@
-// Package fileformat is version 1 of the policy file. Unlike package policyfile, it keeps the line of
-// every setting, for the command-line tool.
+// Package fileformat is version 1 of the policy file and of the limits file. Unlike package policyfile, it keeps
+// the line of every setting, for the command-line tool.
 package fileformat
 
 import (

@@ -50,6 +50,21 @@ func oneOf[T ~string](choices ...T) kind[T] {
 	})
 }
 
+// readNames reads a list of choices, or one alone. what says what they are, for messages.
+func readNames[T ~string](v document.Value, what string, choices []T) (names []T) {
+	items := []document.Value{v}
+	if v.IsList() {
+		items, _ = v.Items()
+	}
+	for _, item := range items {
+		item.Name = what
+		if name, ok := oneOf(choices...).read(item); ok {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 // MaxMilliseconds is the most that a time.Duration holds.
 const MaxMilliseconds = math.MaxInt64 / int64(time.Millisecond)
 

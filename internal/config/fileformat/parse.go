@@ -30,12 +30,12 @@ type parser struct {
 
 func (p *parser) readFile(root document.Value) {
 	fields, ok := root.Fields()
-	if !ok || !readVersion(root, fields) {
+	if !ok || !isPolicyFile(root, fields) || !readVersion(root, fields) {
 		return
 	}
 	for _, v := range fields {
 		switch {
-		case v.Name == "version", v.Name == "$schema", strings.HasPrefix(v.Name, "x-"):
+		case readElsewhere(v.Name):
 		case v.Name == "limits":
 			p.ceilings = readCeilings(v)
 		case v.Name == observe.name:
@@ -46,6 +46,8 @@ func (p *parser) readFile(root document.Value) {
 				item.Name = "an entry of budgets"
 				p.readEntry(item)
 			}
+		case v.Name == allowKey:
+			v.Errorf("unknown field %q; only a limits file can grant exceptions", v.Name)
 		case named(budgetFields, v.Name) != nil:
 			v.Errorf("unknown field %q; it belongs in an entry of budgets, so indent it", v.Name)
 		default:
@@ -58,12 +60,27 @@ func (p *parser) readFile(root document.Value) {
 	}
 }
 
-// readVersion reports whether the rest is worth reading.
-func readVersion(root document.Value, fields []document.Value) bool {
+// readElsewhere reports whether a top-level field is the version, or is meant for an editor or as a YAML anchor.
+func readElsewhere(name string) bool {
+	return name == "version" || name == "$schema" || strings.HasPrefix(name, "x-")
+}
+
+// isPolicyFile reports an error for a file of another kind.
+func isPolicyFile(root document.Value, fields []document.Value) bool {
 	if v, ok := find(fields, "methodConfig"); ok {
 		v.Errorf("this is a gRPC service config, not a policy file; convert it with: retrybudget import")
 		return false
 	}
+	_, hasLimits := find(fields, "limits")
+	if hasLimits && !slices.ContainsFunc(fields, func(v document.Value) bool { return !readElsewhere(v.Name) && v.Name != "limits" && v.Name != allowKey }) {
+		root.Errorf("budgets is missing, so this looks like a limits file, not a policy file; give it to check --limits, or add budgets")
+		return false
+	}
+	return true
+}
+
+// readVersion reports whether the rest is worth reading.
+func readVersion(root document.Value, fields []document.Value) bool {
 	v, ok := find(fields, "version")
 	if !ok {
 		root.Errorf(`version is missing; start the file with "version: %d"`, Version)

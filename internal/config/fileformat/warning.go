@@ -25,20 +25,7 @@ const AcceptKey = "acceptWarnings"
 
 var warnings = []Warning{AttemptsDoNotFit, ManyAttempts, idleHedge, similarNames, unstatedSafety, foreignService, allIdempotent}
 
-// readAccepted reads a list of warnings, or one alone.
-func readAccepted(v document.Value) (accepted []Warning) {
-	items := []document.Value{v}
-	if v.IsList() {
-		items, _ = v.Items()
-	}
-	for _, item := range items {
-		item.Name = "warning"
-		if w, ok := oneOf(warnings...).read(item); ok {
-			accepted = append(accepted, w)
-		}
-	}
-	return accepted
-}
+func readAccepted(v document.Value) []Warning { return readNames(v, "warning", warnings) }
 
 // warn reports a warning at line, unless the rule or its entry accepts it.
 func (at place) warn(report *document.Report, w Warning, line int, format string, args ...any) {
