@@ -59,7 +59,12 @@ func (shop) Get(context.Context, *testsvc.GetRequest) (*testsvc.GetResponse, err
 }
 
 func connect(t *testing.T, server *grpc.Server) testsvc.TestServiceClient {
-	testsvc.RegisterTestServiceServer(server, shop{})
+	return serve(t, server, shop{})
+}
+
+// serve returns a client that retries.
+func serve(t *testing.T, server *grpc.Server, service testsvc.TestServiceServer) testsvc.TestServiceClient {
+	testsvc.RegisterTestServiceServer(server, service)
 	retry, err := interceptor.New(policy.WebRequest(), interceptor.WithLogger(slog.New(slog.DiscardHandler)))
 	require.NoError(t, err)
 	return testsvc.NewTestServiceClient(retrytest.Connect(t, server, retry.DialOptions()...))

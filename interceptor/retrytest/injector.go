@@ -22,6 +22,8 @@ import (
 type Injector struct {
 	mu      sync.Mutex
 	scripts map[string]*script
+	// outage counts each method's arrivals during AssertAttemptsWhileDown, and is otherwise nil.
+	outage map[string]int
 }
 
 type script struct {
@@ -131,6 +133,10 @@ func (in *Injector) arrive(ctx context.Context, method string) Fault {
 	defer in.mu.Unlock()
 	s := in.script(method)
 	s.arrivals = append(s.arrivals, a)
+	if in.outage != nil {
+		in.outage[method]++
+		return down
+	}
 	if len(s.next) == 0 {
 		return s.always
 	}
