@@ -17,6 +17,9 @@ linters:
     - unconvert
     - unparam
   settings:
+    errcheck:
+      exclude-functions:
+        - (*github.com/retrybudget/retrybudget.Service).Close # It returns an error only to be an io.Closer.
     exhaustive:
       default-signifies-exhaustive: true
     nolintlint:

@@ -52,7 +52,7 @@ func TestTheRuntimeImportsNoTooling(t *testing.T) {
 // storeys lists the runtime from the top down. A package may import only those of its own storey or a lower one.
 // docs/architecture.md has the same list.
 var storeys = [][]string{
-	{"interceptor", "httpretry", "idempotency"},
+	{"interceptor", "httpretry", "idempotency", "internal/debugpage"},
 	{"internal/engine"},
 	{"policy"},
 	{"internal/run"},
