@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -324,5 +325,23 @@ func TestUnrepeatableWrites(t *testing.T) {
 			return charge(ctx, services[1], interceptor.NoRetry())
 		}, fail(nil)))
 		assert.NoError(t, get(t.Context(), services[0]))
+	})
+}
+
+func TestThePromiseHoldsForEachPathOfAFanOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ledger, top := setup{server: signals(t)}.start(t, web()), setup{server: signals(t)}.start(t, web())
+		ledger.Always(rig.Get, unavailable)
+		var paths [2]*fixture
+		for i := range paths {
+			paths[i] = setup{server: signals(t)}.start(t, web())
+			paths[i].service.OnGet = onGet(func(ctx context.Context) error { return get(ctx, ledger) })
+		}
+		top.service.OnGet = onGet(func(ctx context.Context) error {
+			inParallel(len(paths), func(i int) { assert.Error(t, get(ctx, paths[i])) })
+			return errDown
+		})
+		assert.Error(t, get(t.Context(), top))
+		assert.Len(t, ledger.Arrivals(rig.Get), 6)
 	})
 }
