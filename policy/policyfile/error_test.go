@@ -36,6 +36,7 @@ func TestEachMistakeGetsOneMessageWithItsPlaceAndMend(t *testing.T) {
 		{"URL", methods + "      GET https://a.example/b: {}", 6, "write only its path"},
 		{"query", methods + "      GET /a?b=1: {}", 6, "with no query or escape"},
 		{"malformed wildcard", methods + "      GET /a/{id}.json: {}", 6, "must be a whole segment"},
+		{"wildcard in a flow mapping", entry + "    methods: {POST /a/{id}/b: {safety: keyed}}", 5, "put quotes around a rule that has a wildcard"},
 		{"renamed wildcard", methods + "      GET /a/{x}: {}\n      GET /a/{y}: {}", 7, "matches the same requests as GET /a/{x} on line 6"},
 		{"placeholder with a colon", methods + "      GET /a/:id/b: {}", 6, "{name} for any one segment"},
 		{"placeholder in angle brackets", methods + "      GET /a/<id>: {}", 6, "{name} for any one segment"},

@@ -74,6 +74,7 @@ var suspects = []struct {
 	{regexp.MustCompile(`\x{A0}`), "; replace the no-break space with a plain one"},
 	{regexp.MustCompile(`(?m)^[ \t]*//`), "; start a comment with #"},
 	{regexp.MustCompile("(?m)^```"), "; remove the Markdown fence"},
+	{regexp.MustCompile(`[{,] *[A-Za-z]+ /[^\s"'{]*\{`), "; inside braces, put quotes around a rule that has a wildcard"},
 }
 
 func reportSyntax(report *Report, data []byte, err error) {
