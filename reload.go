@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
@@ -120,5 +121,5 @@ func (s *Service) report(err error) {
 		logger.Error("retry policy not reloaded; the last good one stays in force", "error", err)
 		return
 	}
-	logger.Info("retry policy reloaded", "changes", s.changes) // Only this goroutine writes them.
+	logger.Info("retry policy reloaded", "changes", cmp.Or(strings.Join(s.changes, "; "), "none")) // Only this goroutine writes them.
 }
