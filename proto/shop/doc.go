@@ -1,0 +1,2 @@
+// Package shop holds the gRPC services of examples/checkout.
+package shop
