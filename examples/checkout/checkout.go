@@ -1,0 +1,52 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/proto/shop"
+)
+
+// checkout is the service that makes several writes for one request.
+type checkout struct {
+	shop.UnimplementedCheckoutServiceServer
+	catalog  shop.CatalogServiceClient
+	payments shop.PaymentServiceClient
+	shipping shop.ShippingServiceClient
+}
+
+// PlaceOrder runs again from the top after a crash or a passing error. Each write gets a key that is derived from the
+// order's key and the write's own request. So a rerun collects the stored replies of the steps that are done, and goes on.
+func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest) (*shop.PlaceOrderResponse, error) {
+	// A new price would give the charge a new key, so every run must see the price that the first one saw.
+	price, err := idempotency.Remember(ctx, "price", func(ctx context.Context) (*shop.GetPriceResponse, error) {
+		return c.catalog.GetPrice(ctx, &shop.GetPriceRequest{Item: order.Item})
+	})
+	if status.Code(err) == codes.NotFound {
+		return &shop.PlaceOrderResponse{Refusal: "We do not sell that item."}, nil
+	} else if err != nil {
+		return nil, err
+	}
+
+	slog.InfoContext(ctx, "charging", "order", order.OrderId, "cents", price.Cents)
+	charge, err := c.payments.Charge(ctx, &shop.ChargeRequest{OrderId: order.OrderId, Cents: price.Cents})
+	if err != nil {
+		return nil, err
+	}
+
+	shipment, err := c.shipping.Ship(ctx, &shop.ShipRequest{OrderId: order.OrderId, Item: order.Item, Address: order.Address})
+	if status.Code(err) == codes.FailedPrecondition {
+		// Shipping has stored this refusal, so a rerun comes here too, and finishes a refund that failed.
+		if _, err := c.payments.Refund(ctx, &shop.RefundRequest{OrderId: order.OrderId, Cents: price.Cents}); err != nil {
+			return nil, err
+		}
+		return &shop.PlaceOrderResponse{Refusal: "We cannot ship to that address, and have refunded you."}, nil
+	} else if err != nil {
+		return nil, err // The parcel may be on its way, so do not refund.
+	}
+	return &shop.PlaceOrderResponse{Cents: price.Cents, ChargeId: charge.ChargeId, ShipmentId: shipment.ShipmentId}, nil
+}
