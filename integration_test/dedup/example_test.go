@@ -1,47 +1,58 @@
 package dedup_test
 
 import (
-	"os"
-	"os/exec"
-	"strings"
+	"context"
+	"crypto/rand"
 	"testing"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
+	"github.com/retrybudget/retrybudget/idempotency"
+	"github.com/retrybudget/retrybudget/idempotency/pgstore"
+	"github.com/retrybudget/retrybudget/interceptor/retrytest"
+	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
-	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
+	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
-func read(t *testing.T, path string) string {
-	text, err := os.ReadFile("../../" + path)
-	require.NoError(t, err)
-	return string(text)
-}
-
-// block returns the first fenced block of a page that holds the given text.
-func block(t *testing.T, page, holding string) string {
-	for i, part := range strings.Split(read(t, page), "```") {
-		if _, body, _ := strings.Cut(part, "\n"); i%2 == 1 && strings.Contains(body, holding) {
-			return body
-		}
+// withPostgresServer is the set-up in docs/stores.md.
+func withPostgresServer(pool *pgxpool.Pool, use func(*grpc.Server)) error {
+	store, err := pgstore.New(pool)
+	if err != nil {
+		return err
 	}
-	require.FailNow(t, "no such block", "%s: %s", page, holding)
-	return ""
+	defer store.Close()
+	once, err := idempotency.UnaryServerInterceptor(store, idempotency.OneTenant)
+	if err != nil {
+		return err
+	}
+	server := grpc.NewServer(grpc.ChainUnaryInterceptor(once))
+	defer server.Stop()
+	use(server)
+	return nil
 }
 
-func TestPaymentsExampleIsAsDocumented(t *testing.T) {
-	underrace.Skip(t) // The program that it runs is built without the detector anyway.
+func TestTheDocumentedPostgresSetUpKeepsAReplyForTheNextServer(t *testing.T) {
 	t.Parallel()
-	const page = "docs/recipes.md"
-	// Reading the files tells go test's cache that this test depends on them.
-	read(t, "examples/payments/ledger.go")
-	read(t, "examples/payments/main.go")
+	pool := testdb.Pool(t, testdb.StartPostgres(t).Schema(t))
+	require.NoError(t, pgstore.Migrate(t.Context(), pool))
+	bank := &rig.Service{OnCharge: func(context.Context, *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+		return &testsvc.ChargeResponse{ChargeId: rand.Text()}, nil
+	}}
 
-	var stderr strings.Builder
-	cmd := exec.CommandContext(t.Context(), "go", "run", "../../examples/payments")
-	cmd.Env, cmd.Stderr = append(os.Environ(), "DATABASE_URL="+testdb.StartPostgres(t).Schema(t)), &stderr
-	output, err := cmd.Output()
-	require.NoError(t, err, stderr.String())
-	assert.Equal(t, block(t, page, "Charges in the ledger"), string(output))
+	var ids [2]string
+	for i := range ids {
+		require.NoError(t, withPostgresServer(pool, func(server *grpc.Server) {
+			testsvc.RegisterTestServiceServer(server, bank)
+			ctx := metadata.AppendToOutgoingContext(t.Context(), "idempotency-key", "order-1")
+			reply, err := testsvc.NewTestServiceClient(retrytest.Connect(t, server)).Charge(ctx, new(testsvc.ChargeRequest))
+			require.NoError(t, err)
+			ids[i] = reply.GetChargeId()
+		}))
+	}
+	assert.Equal(t, ids[0], ids[1])
 }
