@@ -128,7 +128,7 @@ func (e *execution) settle(reply any, err error) (any, error) {
 	a := e.recorder.answer(reply, err)
 	end := ending{
 		err: err, transaction: e.transaction(reply), context: e.contextState(), unrepeatable: e.run.Writes().Unrepeatable(),
-		rerunOn: e.rerunOn,
+		onlySuspected: e.run.Writes().OnlySuspected(), rerunOn: e.rerunOn,
 	}
 	if end.forbidsRetry() {
 		a.forbidRetry()

@@ -19,6 +19,10 @@ type ending struct {
 	context     contextState
 	// unrepeatable says that the handler sent a write that a second run would repeat.
 	unrepeatable bool
+	// onlySuspected says that those writes are keyed, and that their servers have merely not said yet whether their
+	// replicas share a store. The caller is then told not to retry, but the error is not kept for that reason. Otherwise
+	// an order that met a server just after a restart could never be finished.
+	onlySuspected bool
 	// rerunOn holds the codes of WithRerunOn.
 	rerunOn []codes.Code
 }
@@ -60,7 +64,7 @@ func (e ending) disposal() disposal {
 	switch {
 	case e.err == nil && e.transaction == wroteThisReply:
 		return alreadyKept
-	case e.err == nil, e.mustNotRerun():
+	case e.err == nil, e.permanent(), e.unrepeatable && !e.onlySuspected:
 		return keep
 	case e.context == contextLostLease:
 		// The error comes of our own cancellation, and says nothing about the request.

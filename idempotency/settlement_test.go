@@ -45,6 +45,7 @@ func TestDisposal(t *testing.T) {
 		"any error after the lease lapsed":           {ending{err: errBug, context: contextLostLease}, release, false},
 		"a lapsed lease, after a write that repeats": {ending{err: errBug, context: contextLostLease, unrepeatable: true}, keep, true},
 		"any error after a transaction":              {ending{err: errBug, transaction: wroteThisReply}, release, false},
+		"retryable, after a write that may repeat":   {ending{err: errBusy, unrepeatable: true, onlySuspected: true}, release, true},
 		"a code that was listed":                     {ending{err: errBug, rerunOn: listed}, release, false},
 		"a listed code, after a write that repeats":  {ending{err: errBug, rerunOn: listed, unrepeatable: true}, keep, true},
 		"a listed code that is Permanent":            {ending{err: policy.Permanent(errBug), rerunOn: listed}, keep, true},

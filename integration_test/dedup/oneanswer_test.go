@@ -75,7 +75,7 @@ func TestConfirmedLearnsFromFailures(t *testing.T) {
 		retry := wiring.NewClient(t, policy.Within(5*time.Second), interceptor.WithLogger(slog.New(slog.NewTextHandler(log, nil))))
 		return n, caller{n.server.Client(t, retry.DialOptions()...)}, log
 	}
-	durable := func() idempotency.Store { return retrytest.NewDurableStore() }
+	durable := retrytest.NewDurableStore
 
 	bubble(t, "a failure that is acknowledged is retried", func(t *testing.T) {
 		_, c, log := start(t, durable(), numbered(rig.Fail(errDown), succeed))

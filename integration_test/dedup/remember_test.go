@@ -30,8 +30,8 @@ func (m *market) read(context.Context) (*wrapperspb.Int64Value, error) {
 	return wrapperspb.Int64(m.reads.Add(1)), nil
 }
 
-func (m *market) price(t *testing.T, ctx context.Context, name string) int64 { //nolint:revive // A helper takes t first.
-	price, err := idempotency.Remember(ctx, name, m.read)
+func (m *market) price(ctx context.Context, t *testing.T) int64 {
+	price, err := idempotency.Remember(ctx, "price", m.read)
 	assert.NoError(t, err)
 	return price.GetValue()
 }
@@ -56,7 +56,7 @@ func TestACheckoutWhosePriceMoves(t *testing.T) {
 			shop := setup{outside: signals(t)}.serve(t, func(ctx context.Context, req *request) (*response, error) {
 				cents := m.reads.Add(1)
 				if remember {
-					cents = m.price(t, ctx, "price")
+					cents = m.price(ctx, t)
 				}
 				if err := toBank.send(ctx, "", &request{AmountCents: cents}).err; err != nil {
 					return nil, err
@@ -137,7 +137,7 @@ func TestRememberInAHandler(t *testing.T) {
 			assert.Same(t, errDeclined, err)
 			_, err = idempotency.Remember(ctx, "tax", func(context.Context) (*response, error) { return nil, errDeclined })
 			assert.Error(t, err)
-			assert.EqualValues(t, 1, new(market).price(t, ctx, "price"))
+			assert.EqualValues(t, 1, new(market).price(ctx, t))
 			return nil
 		}))
 		require.NoError(t, n.pay(t.Context(), "k").err)
@@ -225,7 +225,7 @@ func TestRememberWithNoStore(t *testing.T) {
 		assert.NoError(t, policy.Do(t.Context(), policy.ScheduledJob(), func(ctx context.Context) error {
 			for i, key := range []string{"a", "b", "a"} {
 				got, _ := policy.DoValue(ctx, policy.WebRequest(), func(ctx context.Context) (int64, error) {
-					return m.price(t, ctx, "price"), nil
+					return m.price(ctx, t), nil
 				}, policy.WithKey("orders", key))
 				assert.EqualValues(t, 1+i%2, got)
 			}
@@ -234,7 +234,7 @@ func TestRememberWithNoStore(t *testing.T) {
 	})
 	bubble(t, "only runs the function anywhere else", func(t *testing.T) {
 		var m market
-		assert.Equal(t, []int64{1, 2}, []int64{m.price(t, t.Context(), "price"), m.price(t, t.Context(), "price")})
+		assert.Equal(t, []int64{1, 2}, []int64{m.price(t.Context(), t), m.price(t.Context(), t)})
 	})
 	bubble(t, "DoValue gives the zero value with an error", func(t *testing.T) {
 		got, err := policy.DoValue(t.Context(), policy.WebRequest(), func(context.Context) (int, error) { return 7, errDeclined })

@@ -199,6 +199,40 @@ func TestAKeyedWriteOnReplicasWithMemoryStores(t *testing.T) {
 	})
 }
 
+func TestAHandlerWhoseFirstKeyedWriteGoesUnanswered(t *testing.T) {
+	local := setup{dial: withFailover}
+	// submitTwice has the write hang in the first submission, and returns what the second gets.
+	submitTwice := func(t *testing.T, f *fixture, l *ledger) error {
+		shop, _ := setup{replicas: 1}.bank(t, retrytest.NewDurableStore)
+		runs := 0
+		shop.replicas[0].service.OnCharge = func(ctx context.Context, req *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+			runs++
+			return f.Charge(ctx, req, interceptor.Total(time.Second))
+		}
+		submit := func(fault retrytest.Fault) error {
+			for _, r := range f.replicas {
+				r.Always(rig.Charge, fault)
+			}
+			_, err := shop.Charge(t.Context(), &testsvc.ChargeRequest{Account: "a"}, idempotency.Key("order-7"))
+			return err
+		}
+		assert.Equal(t, policy.ReasonServerStop, reasonOf(t, submit(retrytest.Hang())))
+		assert.Equal(t, 1, runs, "no rerun is invited, since the replicas may each have their own store")
+		assert.Zero(t, l.of("a"))
+		return submit(retrytest.Pass())
+	}
+	bubble(t, "can be finished by submitting it again", func(t *testing.T) {
+		f, l := local.bank(t, oneStore())
+		assert.NoError(t, submitTwice(t, f, l))
+		assert.Equal(t, 1, l.of("a"))
+	})
+	bubble(t, "cannot, if the replicas are known to have memory stores", func(t *testing.T) {
+		f, l := local.bank(t, idempotency.NewMemoryStore)
+		require.NoError(t, pay(t.Context(), f, "earlier"))
+		assert.Error(t, submitTwice(t, f, l))
+	})
+}
+
 func TestWithoutFailoverTheLogWarnsOfMemoryStores(t *testing.T) {
 	for name, c := range map[string]struct {
 		setup

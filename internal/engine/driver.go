@@ -170,6 +170,9 @@ func (c *Driver) End() {
 	if c.maybeSent {
 		c.countWrite(c.hazard())
 		c.run.Writes().Settle(c.counted)
+		if c.counted == layer.RepeatsAlways && c.strayIsOnlySuspected() {
+			c.run.Writes().NoteOnlySuspected()
+		}
 		return
 	}
 	c.countWrite(layer.RerunSafe)

@@ -7,7 +7,9 @@ import (
 	"slices"
 
 	"github.com/retrybudget/retrybudget/internal/health/replica"
+	"github.com/retrybudget/retrybudget/internal/run/layer"
 	"github.com/retrybudget/retrybudget/internal/wire"
+	"github.com/retrybudget/retrybudget/policy"
 )
 
 // This file keeps a Keyed write safe on replicas that each have a store of their own. There, only the
@@ -71,6 +73,12 @@ func (c *Driver) pin() bool {
 func (c *Driver) rerunMayStray() bool {
 	s := c.keySupport()
 	return s.balanced.Load() && (c.boundToReplica() || !c.maybeSent && s.local.Load())
+}
+
+// strayIsOnlySuspected reports whether the one thing against a rerun is that no replica has said what store it has.
+// That is so when a new process's first write goes unanswered.
+func (c *Driver) strayIsOnlySuspected() bool {
+	return c.budget.Safety == policy.Keyed && !c.unrepeatable && c.keyHazard == layer.RerunSafe && !c.keySupport().local.Load()
 }
 
 // mayBeLocal is true of a method until an answer has shown how its server treats keys.

@@ -18,6 +18,8 @@ const (
 type writeCounts struct {
 	// unrepeatable counts the writes that a rerun of this Run would repeat.
 	unrepeatable atomic.Int32
+	// suspected is how many of those are counted only because nothing is known of their server yet.
+	suspected atomic.Int32
 	// recorded and keyPassedOn say what became of the key of the request that the run serves.
 	recorded, keyPassedOn atomic.Bool
 }
@@ -65,6 +67,19 @@ func (w Writes) CountDoubt(n int32) {
 
 // Unrepeatable reports whether the run may have sent a write that its rerun would repeat.
 func (w Writes) Unrepeatable() bool { return w.run != nil && w.run.writes.unrepeatable.Load() > 0 }
+
+// NoteOnlySuspected says that a write which was counted as RepeatsAlways may well be safe.
+func (w Writes) NoteOnlySuspected() {
+	for r := w.run; r != nil; r = r.parent {
+		r.writes.suspected.Add(1)
+	}
+}
+
+// OnlySuspected reports whether every write that makes the run Unrepeatable is of that kind.
+func (w Writes) OnlySuspected() bool {
+	suspected := w.run.writes.suspected.Load()
+	return suspected > 0 && w.run.writes.unrepeatable.Load() == suspected
+}
 
 // NoteRecorded says that a store keeps the request's result, and answers its duplicates.
 func (w Writes) NoteRecorded() {
