@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptrace"
-	"sync/atomic"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/engine"
@@ -26,8 +25,8 @@ type observedTarget struct {
 
 func (t observedTarget) Digest() (uint64, bool) { return t.digest, t.hasDigest }
 
-// beginPreview returns nil if the request is to be enforced after all.
-func (c *httpCall) beginPreview(enclosing *attempt) *engine.Preview {
+// beginPreview returns nil and no error if the request is to be enforced after all.
+func (c *httpCall) beginPreview(enclosing *attempt) (*engine.Preview, error) {
 	ctx, target, req := c.request.Context(), observedTarget{httpCall: c}, c.describe(enclosing)
 	// The digest only serves to find a handler's retry loop.
 	inHandler := req.Unserved.Found || layer.From(ctx).Request() != nil
@@ -39,10 +38,14 @@ func (c *httpCall) beginPreview(enclosing *attempt) *engine.Preview {
 
 // observe passes the request on unchanged, because its policy has Observe, and tells p how it went.
 func (c *httpCall) observe(p *engine.Preview) (*http.Response, error) {
-	var w watch
-	trace := w.trace(guard{})
-	c.watchForRetries(&w, p)
-	req := c.request.WithContext(httptrace.WithClientTrace(c.request.Context(), trace))
+	var w retryWatch
+	req := c.request.WithContext(httptrace.WithClientTrace(c.request.Context(), w.trace(c.request)))
+	if key, add := p.Key(); add {
+		req.Header = attemptHeader(req.Header, engine.Plan{Key: key}, false)
+		if p.Budget().Safety != policy.Keyed {
+			hideKey(req.Header) // net/http would take the key for leave to send the request again.
+		}
+	}
 	if c.body.reopened {
 		if body, err := req.GetBody(); err == nil {
 			defer c.body.closeIfUnsent()
@@ -51,7 +54,17 @@ func (c *httpCall) observe(p *engine.Preview) (*http.Response, error) {
 	}
 	resp, err := c.transport.base.RoundTrip(req)
 
-	r := c.result(&w, nil)
+	// A plain Transport sends a request again only if that is safe, and goes on doing so under any policy. One that wraps
+	// a whole client also follows redirects, which a trace cannot tell from retries.
+	_, plain := c.transport.base.(*http.Transport)
+	if redirected := resp != nil && resp.Request != nil && resp.Request.Response != req.Response; !plain && !redirected {
+		for _, retry := range w.retries() {
+			p.Retried(c.result(&w.watch, errUnseen), retry.failed, retry.began)
+			p.ReportSecondLayer(engine.LayerInner,
+				"the base transport sent a request again; if it retries, that cannot be blocked, so remove it before you enforce the policy")
+		}
+	}
+	r := c.result(&w.watch, nil)
 	if err != nil || resp == nil {
 		r.NeverSent = w.neverSent(false)
 		r.Err = classified(cmp.Or(err, errNoResponse), r.NeverSent)
@@ -70,22 +83,50 @@ func (c *httpCall) observe(p *engine.Preview) (*http.Response, error) {
 	return resp, nil
 }
 
-// errUnseen stands for a response that the base transport kept to itself and retried. A trace does not show its status.
+// errUnseen stands for a failure that the base transport kept to itself and retried. A trace does not show its status.
 var errUnseen = policy.HTTPError(&http.Response{StatusCode: http.StatusServiceUnavailable})
 
-// watchForRetries tells p whenever the base transport asks the same host again after a response.
-func (c *httpCall) watchForRetries(w *watch, p *engine.Preview) {
-	var answered atomic.Pointer[time.Time]
-	w.hooks.GotFirstResponseByte = func() {
-		w.gotResponse()
-		answered.Store(new(time.Now()))
+// A retryWatch also notes each time that the base transport asks the same host again. The watch's mu guards it.
+type retryWatch struct {
+	watch
+	// failed is when the latest send was written or answered, and zero if there has been none since the last retry.
+	failed time.Time
+	seen   []baseRetry
+}
+
+type baseRetry struct{ failed, began time.Time }
+
+// maxBaseRetries is more than any policy allows, so later ones would change no count.
+const maxBaseRetries = 16
+
+func (w *retryWatch) trace(req *http.Request) *httptrace.ClientTrace {
+	hooks := w.watch.trace(guard{})
+	stamp := func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.failed = time.Now()
 	}
-	w.hooks.GetConn = func(target string) {
+	hooks.WroteHeaders = func() { w.wroteHeaders(); stamp() }
+	hooks.GotFirstResponseByte = func() { w.gotResponse(); stamp() }
+	resendable := invitesResend(req.Method, req.Header)
+	hooks.GetConn = func(target string) {
 		w.getConn(target)
-		if at := answered.Swap(nil); at != nil && !w.hasStrayed() {
-			p.Retried(c.result(w, errUnseen), *at, time.Now())
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		// net/http goes on replacing stale connections when the policy is enforced.
+		byNetHTTP := resendable && w.reused && w.sends > w.answers
+		if !w.failed.IsZero() && !byNetHTTP && !w.strayed && len(w.seen) < maxBaseRetries {
+			w.seen = append(w.seen, baseRetry{w.failed, time.Now()})
 		}
+		w.failed = time.Time{}
 	}
+	return hooks
+}
+
+func (w *retryWatch) retries() []baseRetry {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.seen
 }
 
 // An observedBody notices a Read that IdleTimeout would have ended.

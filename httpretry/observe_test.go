@@ -9,6 +9,7 @@ import (
 	"net/http/httptest"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -113,6 +114,63 @@ func TestObservingCountsTheRetriesOfOtherLayersThatWouldBeLost(t *testing.T) {
 			assert.Contains(t, server.arrived[2], "order")
 		})
 	}
+}
+
+func TestObservingTellsABaseTransportsRetryFromItsRedirect(t *testing.T) {
+	for want, first := range map[string]http.HandlerFunc{
+		"[]":           func(w http.ResponseWriter, r *http.Request) { http.Redirect(w, r, "/done", http.StatusSeeOther) },
+		"[retry_lost]": func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) },
+	} {
+		rig.Bubble(t, want, func(t *testing.T) {
+			var requests atomic.Int32
+			inner := &http.Client{Transport: rig.ServeHTTP(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				if _, _ = io.ReadAll(r.Body); requests.Add(1) == 1 {
+					first(w, r)
+				}
+			}))}
+			transport, changes := observingTransport(t, retriesErrors{inner})
+			resp, err := (&http.Client{Transport: transport}).Post("http://shop/", "", strings.NewReader("order"))
+			require.NoError(t, err)
+			assert.NoError(t, resp.Body.Close())
+			assert.EqualValues(t, 2, requests.Load())
+			assert.Equal(t, want, fmt.Sprint(*changes))
+		})
+	}
+}
+
+// retriesErrors is a base transport around a whole client, as that of go-retryablehttp is.
+type retriesErrors struct{ *http.Client }
+
+func (c retriesErrors) RoundTrip(req *http.Request) (*http.Response, error) {
+	if resp, err := c.Do(req); err == nil {
+		return resp, nil
+	}
+	again := req.Clone(req.Context())
+	again.Body, _ = req.GetBody()
+	return c.Do(again)
+}
+
+func TestAnObservedRequestOfNamedWorkKeepsItsKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var keys []string
+		base := rig.ServeHTTP(t, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			keys = append(keys, r.Header.Get("Idempotency-Key")+string(body))
+		}))
+		observing, _ := observingTransport(t, base)
+		enforcing, err := httpretry.NewTransport(policy.Within(time.Second), base)
+		require.NoError(t, err)
+		for _, through := range []http.RoundTripper{observing, enforcing} {
+			assert.NoError(t, policy.Do(t.Context(), policy.WebRequest(), func(ctx context.Context) error {
+				req, _ := http.NewRequestWithContext(ctx, http.MethodPost, "http://shop/", strings.NewReader("order"))
+				resp, err := through.RoundTrip(req)
+				require.NoError(t, err)
+				assert.Empty(t, req.Header)
+				return resp.Body.Close()
+			}, policy.WithKey("orders", "7")))
+		}
+		assert.Equal(t, keys[1], keys[0])
+	})
 }
 
 func TestAnObservingHandlerSendsNoSignalAndRefusesNothing(t *testing.T) {

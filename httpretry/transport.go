@@ -105,7 +105,10 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	c.host, c.start = t.host(req.URL.Host), time.Now()
 	if t.engine.Observing() {
-		if p := c.beginPreview(enclosing); p != nil {
+		if p, err := c.beginPreview(enclosing); err != nil {
+			c.body.closeIfUnsent()
+			return nil, err
+		} else if p != nil {
 			return c.observe(p)
 		}
 	}

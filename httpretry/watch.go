@@ -131,12 +131,6 @@ func (w *watch) unanswered() (sends, stale int) {
 	return w.sends - w.answers, w.stale
 }
 
-func (w *watch) hasStrayed() bool {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.strayed
-}
-
 // peer returns the server that the attempt last went to, or nil if it has no connection.
 func (w *watch) peer() net.Addr {
 	w.mu.Lock()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -153,10 +154,37 @@ func TestObserving(t *testing.T) {
 		require.NoError(t, charge(t.Context(), f, idempotency.Key("order-7")))
 		assert.Equal(t, []string{"order-7"}, keysOf(f.Arrivals(rig.Charge)))
 	})
+	bubble(t, "still sends the keys of named work, so that a switch repeats no write", func(t *testing.T) {
+		f, _ := setup{}.observing(t, safety(policy.Keyed))
+		switchTo := func(observing bool) {
+			require.NoError(t, f.retry.Update(web(func(b *policy.Budget) { b.Observe = observing })))
+		}
+		write := onCharge(func(ctx context.Context) error { return errors.Join(charge(ctx, f), errDown) })
+		handler := rig.Serve(t, &rig.Service{OnCharge: write}, wiring.Deduplicating(t, retrytest.NewDurableStore())...).Client(t)
+		gateway := rig.Serve(t, &rig.Service{OnCharge: write},
+			signals(t, interceptor.WithScope(idempotency.OneTenant), interceptor.ObserveWhile(func() bool { return true }))...).Client(t)
+		for _, observing := range []bool{false, true, true, false} {
+			switchTo(observing)
+			ctx := metadata.AppendToOutgoingContext(t.Context(), "idempotency-key", "order-7")
+			assert.Error(t, charge(ctx, handler))
+			assert.Error(t, charge(metadata.AppendToOutgoingContext(t.Context(), "idempotency-key", "order-8"), gateway))
+			assert.NoError(t, policy.Do(t.Context(), web(observe), func(ctx context.Context) error { return charge(ctx, f) }, policy.WithKey("orders", "9")))
+		}
+		keys := keysOf(f.Arrivals(rig.Charge))
+		assert.Equal(t, slices.Repeat(keys[:3], 4), keys)
+
+		assert.NoError(t, policy.Do(t.Context(), web(), inTurn(func(ctx context.Context) error {
+			defer switchTo(true)
+			return errors.Join(charge(ctx, f, idempotency.Step("a")), errDown)
+		}, func(ctx context.Context) error { return charge(ctx, f, idempotency.Step("a")) })))
+		keys = keysOf(f.Arrivals(rig.Charge))[12:]
+		assert.Equal(t, keys[0], keys[1], "the rerun of a Do that has no name")
+	})
 	bubble(t, "keeps an enforced Do from repeating a write that has no key", func(t *testing.T) {
 		f, _ := setup{}.observing(t, safety(policy.Keyed))
 		err := policy.Do(t.Context(), web(), func(ctx context.Context) error { return errors.Join(charge(ctx, f), errDown) })
 		gaveUp(t, err, policy.Stop, policy.ReasonUnsafe)
+		assert.Equal(t, []string{""}, keysOf(f.Arrivals(rig.Charge)))
 	})
 	bubble(t, "runs a Do or a Keep once, with no timeout", func(t *testing.T) {
 		var seen changes
@@ -201,6 +229,8 @@ func TestObservingLeavesOtherLayersWorking(t *testing.T) {
 	middleware := []grpc.DialOption{
 		grpc.WithChainUnaryInterceptor(retry.UnaryClientInterceptor(options...)), grpc.WithChainStreamInterceptor(retry.StreamClientInterceptor(options...)),
 	}
+	// grpc-go shows us the code only if the request has been sent by then.
+	aborted := retrytest.Fail(codes.Aborted).After(ms)
 	type dialer func(*interceptor.Client) []grpc.DialOption
 	for layer, dial := range map[string]dialer{
 		"grpc-go": func(c *interceptor.Client) []grpc.DialOption {
@@ -222,8 +252,8 @@ func TestObservingLeavesOtherLayersWorking(t *testing.T) {
 			"a read that we would retry too":   {rig.Get, []retrytest.Fault{unavailable, unavailable}, false},
 			"a stream that we would retry too": {rig.Watch, []retrytest.Fault{unavailable}, false},
 			"more attempts than ours":          {rig.Get, []retrytest.Fault{unavailable, unavailable, unavailable, unavailable}, true},
-			"a code that we do not retry":      {rig.Get, []retrytest.Fault{retrytest.Fail(codes.Aborted)}, true},
-			"a stream with such a code":        {rig.Watch, []retrytest.Fault{retrytest.Fail(codes.Aborted)}, true},
+			"a code that we do not retry":      {rig.Get, []retrytest.Fault{aborted}, true},
+			"a stream with such a code":        {rig.Watch, []retrytest.Fault{aborted}, true},
 			"a write":                          {rig.Charge, []retrytest.Fault{unavailable, unavailable}, true},
 		} {
 			bubble(t, layer+", "+name, func(t *testing.T) {

@@ -1,6 +1,7 @@
 package interceptor
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strconv"
@@ -14,7 +15,6 @@ import (
 
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/internal/engine/unserved"
-	"github.com/retrybudget/retrybudget/internal/run/keys"
 	"github.com/retrybudget/retrybudget/internal/wire"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -26,7 +26,6 @@ type observedCall struct {
 	target
 	preview *engine.Preview
 	options callOptions
-	key     string
 	isUnary bool
 	// got is written by grpc-go as each send finishes.
 	got received
@@ -57,15 +56,12 @@ func (o *observedCall) Value(key any) any {
 	return o.Context.Value(key)
 }
 
-// observe returns nil if the call is to be enforced. request is nil for a stream.
-func (t target) observe(ctx context.Context, request any, opts []grpc.CallOption) *observedCall {
-	if !t.client.engine.Observing() {
-		return nil
-	}
+// observe returns nil and no error if the call is to be enforced after all. request is nil for a stream.
+func (t target) observe(ctx context.Context, request any, opts []grpc.CallOption) (*observedCall, error) {
 	o := &observedCall{Context: ctx, target: t, isUnary: request != nil, got: nothingReceived()}
 	req := engine.Request{Request: policy.Request{Method: t.method}, Stream: request == nil, Unserved: unserved.Find(ctx)}
 	_ = o.options.read(opts, &req) // A bad option would fail the call only if the policy were enforced.
-	req.HeaderKeys = metadata.ValueFromOutgoingContext(ctx, wire.Key)
+	req.HeaderKeys, req.InboundKeys = metadata.ValueFromOutgoingContext(ctx, wire.Key), metadata.ValueFromIncomingContext(ctx, wire.Key)
 
 	attempt := 0
 	if req.ByMiddleware = (&grpcCall{target: t, ctx: ctx}).underMiddleware(); req.ByMiddleware {
@@ -73,19 +69,18 @@ func (t target) observe(ctx context.Context, request any, opts []grpc.CallOption
 		n, _ := strconv.ParseUint(values[len(values)-1], 10, 8)
 		attempt = int(n)
 	}
-	if o.preview = engine.BeginPreview(ctx, &t.client.engine, requestTo{t, ctx, request}, req, attempt); o.preview == nil {
-		return nil
+	var err error
+	if o.preview, err = engine.BeginPreview(ctx, &t.client.engine, requestTo{t, ctx, request}, req, attempt); o.preview == nil {
+		return nil, err
 	}
-	o.key, _ = keys.One(req.HeaderKeys)
-	// A program that names its write counts on being able to submit it again. To drop that key would repeat the write.
-	if req.KeyChoice.Mode == keys.Given {
+	if key, add := o.preview.Key(); add {
 		md, _ := metadata.FromOutgoingContext(ctx)
 		md = metadata.Join(md)
-		md.Set(wire.Key, req.KeyChoice.Value)
-		o.key, o.Context = req.KeyChoice.Value, metadata.NewOutgoingContext(ctx, md)
+		md.Set(wire.Key, key)
+		o.Context = metadata.NewOutgoingContext(ctx, md)
 	}
 	o.options.deliveries.callBegan()
-	return o
+	return o, nil
 }
 
 func (o *observedCall) unary(req, reply any, invoker grpc.UnaryInvoker, opts []grpc.CallOption) error {
@@ -103,7 +98,8 @@ func (o *observedCall) end(r engine.Result, opened bool) {
 	o.mu.Lock()
 	r.NeverSent = r.Err != nil && !opened && o.finishes > 0
 	o.mu.Unlock()
-	o.options.deliveries.callEnded(o.key, o.preview.End(r))
+	key, _ := o.preview.Key()
+	o.options.deliveries.callEnded(key, o.preview.End(r))
 }
 
 // onFinish hears of the end of each send. On a connection with no attemptCounter, a second one is the only sign that an
@@ -113,14 +109,17 @@ func (o *observedCall) onFinish(err error) {
 	defer o.mu.Unlock()
 	if !o.seesAttempts {
 		o.noteRetry(o.failed)
-		o.failure, o.failed = engine.Result{Failure: policy.Failure{Err: err}}, time.Now()
+		o.failure, o.failed = engine.Result{}, time.Now()
 		if o.isUnary {
 			o.failure.NeverSent, o.failure.Trailer = !o.got.opened(), o.got.trailer
 		}
 	}
+	o.failure.Err = err
 	o.finishes++
 	o.finished = true
 }
+
+var errUnseen = status.Error(codes.Unavailable, "the attempt failed, with a status that grpc-go did not report")
 
 // attemptBegan and attemptEnded are for the attemptCounter.
 func (o *observedCall) attemptBegan(transparent bool) {
@@ -135,6 +134,9 @@ func (o *observedCall) attemptBegan(transparent bool) {
 func (o *observedCall) attemptEnded(r engine.Result) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	// grpc-go reports no error if the server ended the attempt while its request was still being sent. If the attempt
+	// really succeeded, onFinish will say so before any other begins.
+	r.Err = cmp.Or(r.Err, errUnseen)
 	o.failure, o.failed = r, time.Now()
 }
 

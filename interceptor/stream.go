@@ -93,8 +93,12 @@ func (cl *Client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cl
 	if enclosing.passesAgain(to, opts) {
 		return streamer(ctx, desc, cc, method, opts...)
 	}
-	if o := to.observe(ctx, nil, opts); o != nil {
-		return o.stream(desc, streamer, opts)
+	if cl.engine.Observing() {
+		if o, err := to.observe(ctx, nil, opts); err != nil {
+			return nil, runOnFinish(opts, err)
+		} else if o != nil {
+			return o.stream(desc, streamer, opts)
+		}
 	}
 	s := &stream{call: grpcCall{target: to, ctx: ctx, opts: opts}, desc: desc, streamer: streamer}
 	now := time.Now()

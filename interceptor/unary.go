@@ -18,8 +18,12 @@ func (cl *Client) unary(ctx context.Context, method string, req, reply any, cc *
 	if enclosing.passesAgain(to, opts) {
 		return invoker(ctx, method, req, reply, cc, opts...)
 	}
-	if o := to.observe(ctx, req, opts); o != nil {
-		return o.unary(req, reply, invoker, opts)
+	if cl.engine.Observing() {
+		if o, err := to.observe(ctx, req, opts); err != nil {
+			return runOnFinish(opts, err)
+		} else if o != nil {
+			return o.unary(req, reply, invoker, opts)
+		}
 	}
 	u := unaryCall{grpcCall: grpcCall{target: to, ctx: ctx, opts: opts}, request: req, reply: newReplyTarget(reply), invoker: invoker}
 	var state engine.Driver

@@ -35,7 +35,10 @@ type Budget struct {
 	RetriesOff bool
 	// Observe previews the policy without enforcing it. Calls are sent as they would be without this library, with no
 	// timeout, key, header, retry or pause, and their errors come back untouched. [Observer.OnObserved] hears what
-	// enforcing would have changed. One budget of a Set that has it makes the whole dependency observe, and an Update
+	// enforcing would have changed. A write keeps its key only if the program named it, or the work that it is part of:
+	// see idempotency.Key, [WithKey] and the deduplicator.
+	//
+	// One budget of a Set that has it makes the whole dependency observe, and an Update
 	// switches it either way for the calls that begin afterwards.
 	Observe bool
 

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/health"
+	"github.com/retrybudget/retrybudget/internal/health/replica"
 	"github.com/retrybudget/retrybudget/internal/run/first"
 	"github.com/retrybudget/retrybudget/internal/run/keys"
 	"github.com/retrybudget/retrybudget/internal/run/layer"
@@ -22,8 +23,9 @@ import (
 // A Preview stands in for a Driver while the policy observes. The transport passes the call on unchanged, and tells the
 // Preview what it sees. It is safe for concurrent use, since a stream has two sides and grpc-go has goroutines of its own.
 type Preview struct {
-	target Target
-	start  time.Time
+	target  Target
+	start   time.Time
+	addsKey bool
 
 	mu sync.Mutex
 	// d holds the state that an enforced call has too. Its loop is never run.
@@ -39,16 +41,17 @@ type Preview struct {
 // Observing reports whether the policy that is in force observes.
 func (cl *Client) Observing() bool { return inPolicy.Observing(cl.Retrier) }
 
-// BeginPreview returns nil if the call must be enforced after all, because the policy has just changed. Otherwise the
-// transport calls End, unless its caller abandons a stream. attemptOfMiddleware is 0 unless req.ByMiddleware.
-func BeginPreview(ctx context.Context, client *Client, target Target, req Request, attemptOfMiddleware int) *Preview {
+// BeginPreview returns nil and no error if the call must be enforced after all, because the policy has just changed.
+// Otherwise the transport calls End, unless there is an error or its caller abandons a stream. attemptOfMiddleware is 0
+// unless req.ByMiddleware.
+func BeginPreview(ctx context.Context, client *Client, target Target, req Request, attemptOfMiddleware int) (*Preview, error) {
 	p := &Preview{target: target, start: time.Now(), attemptOfMiddleware: attemptOfMiddleware}
 	d := &p.d
 	d.client, d.ctx, d.stream, d.endpoint, d.run = client, ctx, req.Stream, req.Endpoint, layer.From(ctx)
 	d.retrier, d.askedKeys = cmp.Or(req.Retrier, client.Retrier), keyRequest{req.KeyChoice, strings.Join(req.HeaderKeys, "\n")}
 	d.machine = d.retrier.Begin(ctx, req.Request, p.start)
 	if d.budget = new(d.machine.Budget()); !d.budget.Observe {
-		return nil
+		return nil, nil
 	}
 	if d.method = req.Method; req.Path != "" {
 		d.method = d.budget.Method
@@ -60,14 +63,41 @@ func BeginPreview(ctx context.Context, client *Client, target Target, req Reques
 	joinHandler(d, target, d.run, &req)
 	d.reportHandler(req.Unserved)
 	p.joinOuterRetry()
-
-	// With no key derived, a rerun of the handler or Do around the call would repeat its write.
-	ownKey := req.KeyChoice.Mode == keys.Given || len(req.HeaderKeys) > 0
-	if d.budget.Safety != policy.Idempotent && (!ownKey || d.budget.Safety != policy.Keyed && !p.confirmed()) {
-		d.countWrite(layer.RepeatsAlways)
+	if err := p.chooseKey(req); err != nil {
+		return nil, err
 	}
-	return p
+	d.countWrite(d.hazard())
+	return p, nil
 }
+
+// chooseKey gives the call a key only if the program has asked for one: by naming the write, or the work that the write is
+// part of. Such a program counts on being able to run that work again, and the switch can come between two runs. The
+// rerun of an enforced Do is in the same position. To drop those keys would repeat writes.
+func (p *Preview) chooseKey(req Request) error {
+	d := &p.d
+	own, _ := keys.One(req.HeaderKeys)
+	deriver := d.run.Keys()
+	if req.KeyChoice.Mode != keys.Given && (deriver == nil || deriver.Parent.Random && !d.run.BeneathRetry()) {
+		d.key, d.unrepeatable = own, own == ""
+		return nil
+	}
+	if err := chooseKey(d, p.target, req); err != nil {
+		return err
+	}
+	// No other run could send a random key again, so it is of no use.
+	random := d.keyHazard == layer.RepeatsAlways && d.derived.Key == ""
+	if random || req.KeyOnlyIfKeyed && d.budget.Safety == policy.Confirmed && !req.HasKey {
+		d.key, d.unrepeatable = own, true
+	}
+	p.addsKey = d.key != own && d.key != ""
+	return nil
+}
+
+// Key returns the key that the call carries, or "". add says that the transport must put it in the headers.
+func (p *Preview) Key() (key string, add bool) { return p.d.key, p.addsKey }
+
+// ReportSecondLayer is [Driver.ReportSecondLayer].
+func (p *Preview) ReportSecondLayer(layer Layer, advice string) { p.d.ReportSecondLayer(layer, advice) }
 
 // Budget returns the call's budget, which must not be changed.
 func (p *Preview) Budget() *policy.Budget { return p.d.budget }
@@ -100,7 +130,7 @@ func (p *Preview) wouldRetry(r *Result, now time.Time) bool {
 	return inPolicy.WouldRetry(p.d.machine, f, hung, now)
 }
 
-// failure is the part of Driver.judge that does not depend on a key having been sent.
+// failure is the part of Driver.judge that holds for a call which may have no key.
 func (p *Preview) failure(r *Result, now time.Time) policy.Failure {
 	p.learn(r)
 	f := r.Failure
@@ -112,7 +142,12 @@ func (p *Preview) failure(r *Result, now time.Time) policy.Failure {
 // learn works because a server that deduplicates acknowledges requests with no key too. So Confirmed methods are
 // retried from the moment that the policy is enforced.
 func (p *Preview) learn(r *Result) {
-	if p.notes.Store = storeOf(r); p.d.confirmation != nil && !r.NeverSent {
+	switch p.notes.Store = storeOf(r); {
+	case r.NeverSent:
+	case p.d.key != "":
+		p.d.learnFromAnswer(new(replica.Route), r, time.Now())
+	case p.d.confirmation != nil:
+		// Nothing else is learnt, since what a server says of reruns depends on its having been sent a key.
 		p.d.confirmation.learn(r)
 	}
 }
@@ -154,10 +189,8 @@ func (p *Preview) End(r Result) (maybeSent bool) {
 	}
 	d, now := &p.d, time.Now()
 	p.ended, p.sent.Peer, p.notes.Idle = true, r.Peer, r.Idle
-	if d.maybeSent = d.maybeSent || !r.NeverSent; !d.maybeSent {
-		d.countWrite(layer.RerunSafe)
-	}
-	d.run.Writes().Settle(d.counted)
+	d.maybeSent = d.maybeSent || !r.NeverSent
+	defer d.End()
 	if r.Err == nil {
 		p.learn(&r)
 		d.machine.Report(p.sent, nil, now)
