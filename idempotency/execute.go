@@ -29,6 +29,8 @@ type execution struct {
 	run      *layer.Run
 	recorder recorder
 	renewal  *renewal
+	// values are those that Remember has given this run.
+	values layer.Values
 	// resaving is set once a goroutine has taken over the saving, and with it the renewal.
 	resaving bool
 	// transacted is set once the handler has called FinishWith.

@@ -23,7 +23,8 @@ import (
 // In a deduplicated handler, the first value that fn returns for name is saved in the request's store before Remember
 // returns. Every later call with that name in that request gets a copy, on any replica, and does not run fn. If two
 // calls race, both may run fn, and both get the value that was saved first. An error from fn is returned as it is and
-// is not saved. A nil value comes back as an empty message.
+// is not saved, so if an answer such as NotFound decides what the handler writes, turn it into a value inside fn.
+// A nil value comes back as an empty message.
 //
 // A name stands for one value in the whole request, so in a loop put the item's id in the name. Only a policy.Do with
 // policy.WithKey has names of its own. For a string, a number or a time, use package wrapperspb or timestamppb.
@@ -96,18 +97,24 @@ func decodeValue[T proto.Message](name string, encoded []byte) (value T, err err
 	}
 	value, ok := a.reply.(T)
 	if !ok && a.reply != nil {
-		return value, status.Errorf(codes.Internal, "idempotency.Remember: %q is a %T, not a %T; give each value its own name", name, a.reply, value)
+		return value, status.Errorf(codes.Internal, "idempotency.Remember: %q was saved as a %T, and not a %T; give each value its own name, and use generated types", name, a.reply, value)
 	}
 	return value, nil
 }
 
 var errValueNotKept = status.Error(codes.Unavailable, "the idempotency store is unavailable, so the request was not finished; send it again with the same key")
 
-// keepValue returns the value that the store has for id in this request. If there is none, it saves what produce gives.
+// keepValue is the layer.KeepValue of a deduplicated request. A run asks the store only once for each value, so it
+// cannot get two even if the store evicts the first.
+func (e *execution) keepValue(ctx context.Context, id [sha256.Size]byte, produce func() ([]byte, error)) ([]byte, error) {
+	return e.values.Keep(ctx, id, func() ([]byte, error) { return e.storeValue(ctx, id, produce) })
+}
+
+// storeValue returns the value that the store has for id in this request. If there is none, it saves what produce gives.
 //
 // Every run claims the value's record as the same holder. So none waits for the lease of a run that has died or frozen,
 // and the store still lets only the first Finish through.
-func (e *execution) keepValue(ctx context.Context, id [sha256.Size]byte, produce func() ([]byte, error)) ([]byte, error) {
+func (e *execution) storeValue(ctx context.Context, id [sha256.Size]byte, produce func() ([]byte, error)) ([]byte, error) {
 	// The request's fingerprint is part of the ID because a released key may come again with another request.
 	c := Claim{ID: hashFields(string(e.claim.ID[:]), string(e.claim.Fingerprint[:]), string(id[:])), Lease: e.lease, Retention: e.valueRetention()}
 	c.Holder = [len(c.Holder)]byte(c.ID[:])
@@ -129,14 +136,14 @@ func (e *execution) keepValue(ctx context.Context, id [sha256.Size]byte, produce
 		return nil, err
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, storeTimeout, errStoreIsSlow)
 	defer cancel()
 	for {
 		switch err := e.store.Finish(ctx, c, value); {
 		case err == nil:
 			return value, nil
 		case !answered(err) || ctx.Err() != nil:
-			return nil, e.valueNotKept(err)
+			return nil, e.valueNotKept(ctx, err)
 		}
 		// Another run has finished the record, or has failed and released it.
 		if saved, err := e.claimValue(ctx, c); saved != nil || err != nil {
@@ -147,26 +154,30 @@ func (e *execution) keepValue(ctx context.Context, id [sha256.Size]byte, produce
 
 // claimValue returns the saved value, or nil once c has been granted.
 func (e *execution) claimValue(ctx context.Context, c Claim) ([]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, storeTimeout, errStoreIsSlow)
 	defer cancel()
 	for wait := firstPoll; ctx.Err() == nil; wait = min(2*wait, slowestPoll) {
 		entry, err := e.store.Claim(ctx, c)
 		e.noteEvictions(entry)
 		switch {
 		case err != nil:
-			return nil, e.valueNotKept(err)
+			return nil, e.valueNotKept(ctx, err)
 		case entry.Granted, entry.Result != nil:
 			return entry.Result, nil
 		}
 		clock.Sleep(ctx, wait) // PostgreSQL answers like this while another run's statement has the row.
 	}
-	return nil, e.valueNotKept(ctx.Err())
+	return nil, e.valueNotKept(ctx, ctx.Err())
 }
 
-func (e *execution) valueNotKept(cause error) error {
-	if !errors.Is(cause, context.Canceled) {
-		e.note(OutcomeSaveFailed, fmt.Errorf("a value for Remember: %w", cause))
+var errStoreIsSlow = errors.New("the store did not answer in time")
+
+// valueNotKept blames the store, unless it was the caller of Remember who stopped waiting.
+func (e *execution) valueNotKept(ctx context.Context, cause error) error {
+	if ctx.Err() != nil && !errors.Is(context.Cause(ctx), errStoreIsSlow) {
+		return status.FromContextError(ctx.Err()).Err()
 	}
+	e.note(OutcomeSaveFailed, fmt.Errorf("a value for Remember: %w", cause))
 	return errValueNotKept
 }
 

@@ -50,7 +50,7 @@ func WithSweepInterval(interval time.Duration) Option {
 	})
 }
 
-// WithRenewalRoute connects by route to renew leases, in place of connecting as the pool does. Use it
+// WithRenewalRoute connects by route to renew leases and to keep remembered values, in place of connecting as the pool does. Use it
 // behind a pooler such as pgbouncer, where handlers that hold every server connection would starve the
 // renewals. route comes from pgxpool.ParseConfig and must reach the same tables. Its sizes are ignored.
 func WithRenewalRoute(route *pgxpool.Config) Option {

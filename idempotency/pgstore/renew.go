@@ -15,7 +15,7 @@ const (
 	maxBatch = 5000
 	// A renewer uses one connection, but pgx takes up to 15 s to close one that has gone silent, and counts it
 	// until then. The other places in the pool let a new one be opened meanwhile.
-	renewalPoolSize = 8
+	ownPoolSize = 8
 )
 
 // A renewer sends one statement at a time, for all the renewals that arrived during the last one. So the
@@ -34,13 +34,6 @@ type renewal struct {
 	claim    idempotency.Claim
 	deadline time.Time
 	result   chan<- error
-}
-
-func newRenewer(open context.Context, route *pgxpool.Config) (*renewer, error) {
-	route = route.Copy()
-	route.MaxConns, route.MinConns, route.MinIdleConns = renewalPoolSize, 0, 0
-	pool, err := pgxpool.NewWithConfig(open, route)
-	return &renewer{open: open, pool: pool}, err
 }
 
 func (r *renewer) renew(ctx context.Context, c idempotency.Claim) error {

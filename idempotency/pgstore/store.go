@@ -5,6 +5,7 @@
 package pgstore
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -33,15 +34,18 @@ type Store struct {
 	config
 	pool    *pgxpool.Pool
 	renewer *renewer
-	stop    context.CancelFunc
-	sweeper sync.WaitGroup
+	// forValues is a pool of the Store's own, for idempotency.Remember.
+	forValues *pgxpool.Pool
+	stop      context.CancelFunc
+	sweeper   sync.WaitGroup
 }
 
 // New returns a Store on pool, which must reach the primary. It sends nothing to the database, and
 // creates no table: see [Migrate]. Close the Store after the gRPC server has stopped, and before the pool.
 //
 // Leases are renewed in batches on one further connection, so that handlers which fill the pool do not
-// lose their keys. It is made like the pool's when first needed; see also [WithRenewalRoute].
+// lose their keys. It is made like the pool's when first needed; see also [WithRenewalRoute]. The values
+// of idempotency.Remember use up to eight more, so that a handler can ask for one inside its transaction.
 func New(pool *pgxpool.Pool, opts ...Option) (*Store, error) {
 	if pool == nil {
 		return nil, errors.New("pgstore.New needs a pool")
@@ -52,10 +56,16 @@ func New(pool *pgxpool.Pool, opts ...Option) (*Store, error) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &Store{config: settings, pool: pool, stop: cancel}
-	if s.renewer, err = newRenewer(ctx, cmp.Or(s.renewalRoute, pool.Config())); err != nil {
+	route := cmp.Or(s.renewalRoute, pool.Config())
+	forRenewals, err := newOwnPool(ctx, route)
+	if err == nil {
+		s.forValues, err = newOwnPool(ctx, route) // It cannot fail where the first has not.
+	}
+	if err != nil {
 		cancel()
 		return nil, failure("pool for renewals", err)
 	}
+	s.renewer = &renewer{open: ctx, pool: forRenewals}
 	if s.sweepInterval > 0 {
 		s.sweeper.Go(func() { s.sweep(ctx) })
 	}
@@ -67,6 +77,23 @@ func (s *Store) Close() {
 	s.stop()
 	s.sweeper.Wait()
 	s.renewer.pool.Close()
+	s.forValues.Close()
+}
+
+// newOwnPool returns a pool that has no connection until it is used.
+func newOwnPool(ctx context.Context, route *pgxpool.Config) (*pgxpool.Pool, error) {
+	route = route.Copy()
+	route.MaxConns, route.MinConns, route.MinIdleConns = ownPoolSize, 0, 0
+	return pgxpool.NewWithConfig(ctx, route)
+}
+
+// poolFor tells a value of Remember by its holder, which is the start of its ID. A value is claimed while its handler
+// runs. If every handler held a connection of the user's pool and waited for another, none would get one.
+func (s *Store) poolFor(c idempotency.Claim) *pgxpool.Pool {
+	if bytes.HasPrefix(c.ID[:], c.Holder[:]) {
+		return s.forValues
+	}
+	return s.pool
 }
 
 // Durable returns true. That holds as far as the database keeps what it has committed.
@@ -76,7 +103,7 @@ func (s *Store) Durable() bool { return true }
 // has 5 s whatever ctx does, since a claim that commits unheard locks its key for a whole lease.
 func (s *Store) Claim(ctx context.Context, c idempotency.Claim) (idempotency.Entry, error) {
 	var entry idempotency.Entry
-	err := s.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+	err := s.poolFor(c).AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
 		defer cancel()
 		return serialized(func() error {
@@ -97,12 +124,12 @@ func (s *Store) Renew(ctx context.Context, c idempotency.Claim) error {
 
 // Finish implements [idempotency.Store].
 func (s *Store) Finish(ctx context.Context, c idempotency.Claim, result []byte) error {
-	return failure("finish", change(ctx, s.pool, c, finishSQL, c.Retention.Microseconds(), result))
+	return failure("finish", change(ctx, s.poolFor(c), c, finishSQL, c.Retention.Microseconds(), result))
 }
 
 // Release implements [idempotency.Store]. It waits for a commit that is under way.
 func (s *Store) Release(ctx context.Context, c idempotency.Claim) error {
-	return failure("release", change(ctx, s.pool, c, releaseSQL))
+	return failure("release", change(ctx, s.poolFor(c), c, releaseSQL))
 }
 
 // change runs a statement on the holder's unfinished record, and says why if there is none.

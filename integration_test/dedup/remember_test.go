@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
@@ -20,6 +21,7 @@ import (
 	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
+	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/policy"
 )
 
@@ -163,6 +165,32 @@ func TestRememberInAHandler(t *testing.T) {
 		cut = new(atomic.Bool)
 		assert.Equal(t, "2", n.pay(within(t, ms), "k").text())
 	})
+	bubble(t, "blames the store only if its caller is still waiting", func(t *testing.T) {
+		var log bytes.Buffer
+		store := &hangsOnValues{Store: idempotency.NewMemoryStore()}
+		n := setup{store: store, options: []idempotency.Option{logTo(&log)}}.serve(t, func(ctx context.Context, req *request) (*response, error) {
+			ctx, cancel := context.WithTimeout(ctx, time.Duration(req.GetAmountCents())*time.Second)
+			defer cancel()
+			return new(market).quote(ctx, req)
+		})
+		assert.Equal(t, codes.DeadlineExceeded, n.send(t.Context(), "k", &request{AmountCents: 1}).code())
+		assert.Empty(t, log.String())
+		assert.Equal(t, codes.Unavailable, n.send(t.Context(), "k", &request{AmountCents: 20}).code())
+	})
+	bubble(t, "keeps a value for its run though the store evicts it", func(t *testing.T) {
+		var m market
+		store, err := idempotency.NewLimitedMemoryStore(idempotency.MemoryLimit{Bytes: 1024})
+		require.NoError(t, err)
+		other := setup{store: store}.serve(t, numbered())
+		assert.NoError(t, setup{store: store}.serve(t, numbered(func(ctx context.Context) error {
+			first := m.price(ctx, t)
+			for i := range 10 {
+				other.pay(t.Context(), fmt.Sprint(i))
+			}
+			assert.Equal(t, first, m.price(ctx, t))
+			return nil
+		})).pay(t.Context(), "k").err)
+	})
 	bubble(t, "gives the writes inside it keys of their own", func(t *testing.T) {
 		bank := setup{}.serve(t, numbered())
 		toBank, crash := retrying(t, bank.server, policy.Keyed), numbered(rig.Fail(errDown), succeed)
@@ -176,6 +204,36 @@ func TestRememberInAHandler(t *testing.T) {
 		})
 		assert.Equal(t, "2", retrying(t, shop.server, policy.Keyed).pay(t.Context(), "").id(t))
 	})
+}
+
+// hangsOnValues never answers the claim of a value, which has no fingerprint.
+type hangsOnValues struct{ idempotency.Store }
+
+func (s hangsOnValues) Claim(ctx context.Context, c idempotency.Claim) (idempotency.Entry, error) {
+	if c.Fingerprint == [32]byte{} {
+		return idempotency.Entry{}, work(time.Hour)(ctx)
+	}
+	return s.Store.Claim(ctx, c)
+}
+
+func TestRememberInsideTransactionsThatFillThePool(t *testing.T) {
+	t.Parallel()
+	db := connect(t, newLedger(t, testdb.StartPostgres(t)))
+	handlers := int(db.pool.Config().MaxConns)
+	var claimed, begun sync.WaitGroup
+	claimed.Add(handlers)
+	begun.Add(handlers)
+	n := setup{store: db.store}.serve(t, numbered(func(ctx context.Context) error {
+		claimed.Done()
+		claimed.Wait()
+		return pgx.BeginFunc(ctx, db.pool, func(pgx.Tx) error {
+			begun.Done()
+			begun.Wait()
+			_, err := idempotency.Remember(ctx, "price", new(market).read)
+			return err
+		})
+	}))
+	rig.InParallel(handlers, func(i int) { assert.NoError(t, n.pay(t.Context(), fmt.Sprint(i)).err) })
 }
 
 func TestRememberRefusesBadInput(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-// Values holds what idempotency.Remember keeps for the runs of one Do, where there is no store. It is safe for
+// Values holds what idempotency.Remember keeps in memory, for the runs of one Do or for one run of a handler. It is safe for
 // concurrent use, and the zero value is empty.
 type Values struct{ byID sync.Map }
 
@@ -18,13 +18,14 @@ type KeepValue func(ctx context.Context, id [sha256.Size]byte, produce func() ([
 func (r *Run) KeepValue() (keep KeepValue) {
 	for ; r != nil && r.request == nil; r = r.parent {
 		if l := r.terms.Loop; l != nil && l.Values != nil {
-			keep = l.Values.keep
+			keep = l.Values.Keep
 		}
 	}
 	return keep
 }
 
-func (v *Values) keep(_ context.Context, id [sha256.Size]byte, produce func() ([]byte, error)) ([]byte, error) {
+// Keep is a KeepValue.
+func (v *Values) Keep(_ context.Context, id [sha256.Size]byte, produce func() ([]byte, error)) ([]byte, error) {
 	kept, ok := v.byID.Load(id)
 	if !ok {
 		value, err := produce()
