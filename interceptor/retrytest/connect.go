@@ -3,6 +3,7 @@ package retrytest
 import (
 	"context"
 	"net"
+	"sync"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -13,14 +14,21 @@ import (
 )
 
 // Connect starts server in memory, and returns a connection to it that has opts and needs no credentials. Register the
-// services first. The connection closes and the server stops when the test ends. Connect to one server as often as you like.
+// services first. The connection closes when the test ends. If it is the server's last, the server then stops for good,
+// and the test waits for its handlers, since a deduplicated one outlives its caller.
 //
 // Inside synctest.Test, make the server there too. A real socket would keep the virtual clock from advancing.
 func Connect(t testing.TB, server *grpc.Server, opts ...grpc.DialOption) *grpc.ClientConn {
 	t.Helper()
 	listener := bufconn.Listen(32 << 10)
 	go server.Serve(listener) //nolint:errcheck // It ends with Stop.
-	t.Cleanup(server.Stop)
+	countListeners(server, 1)
+	t.Cleanup(func() {
+		if _ = listener.Close(); countListeners(server, -1) == 0 {
+			server.Stop()
+			server.GracefulStop() // This is the way to wait for the handlers of a server that lacks WaitForHandlers.
+		}
+	})
 
 	conn, err := grpc.NewClient("passthrough:///retrytest", append([]grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -31,6 +39,21 @@ func Connect(t testing.TB, server *grpc.Server, opts ...grpc.DialOption) *grpc.C
 	}
 	t.Cleanup(func() { _ = conn.Close() }) // The test may have closed it already.
 	return conn
+}
+
+var (
+	listenersMu sync.Mutex
+	listeners   = make(map[*grpc.Server]int)
+)
+
+// countListeners adds n to the connections that Connect has open to server, and returns how many there are.
+func countListeners(server *grpc.Server, n int) int {
+	listenersMu.Lock()
+	defer listenersMu.Unlock()
+	if listeners[server] += n; listeners[server] == 0 {
+		delete(listeners, server)
+	}
+	return listeners[server]
 }
 
 // NewDurableStore returns a memory store that calls itself durable, so that clients retry Confirmed calls as they would

@@ -18,6 +18,29 @@ import (
 	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
+func TestConnectStopsItsServerAfterTheLastTestAndItsHandlers(t *testing.T) {
+	t.Run("a subtest leaves its parent's connection working", func(t *testing.T) {
+		server := grpc.NewServer()
+		testsvc.RegisterTestServiceServer(server, new(rig.Service))
+		parent := testsvc.NewTestServiceClient(retrytest.Connect(t, server))
+		t.Run("subtest", func(t *testing.T) {
+			assert.NoError(t, rig.CallGet(t.Context(), testsvc.NewTestServiceClient(retrytest.Connect(t, server))))
+		})
+		assert.NoError(t, rig.CallGet(t.Context(), parent))
+	})
+	var ended bool
+	synctest.Test(t, func(t *testing.T) {
+		server := grpc.NewServer()
+		testsvc.RegisterTestServiceServer(server, &rig.Service{OnGet: rig.OnGet(func(context.Context) error {
+			time.Sleep(time.Minute)
+			ended = true
+			return nil
+		})})
+		assert.Error(t, rig.CallGet(rig.Within(t, time.Second), testsvc.NewTestServiceClient(retrytest.Connect(t, server))))
+	})
+	assert.True(t, ended)
+}
+
 func TestAConfirmedWriteIsRetriedAndReplayedInMemory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var (
