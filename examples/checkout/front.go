@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net/http"
 	"regexp"
+	"strings"
 	"unicode/utf8"
 
 	"google.golang.org/grpc/codes"
@@ -62,7 +63,9 @@ func submit(w http.ResponseWriter, r *http.Request, checkout shop.CheckoutServic
 	}
 }
 
-func isText(s string) bool { return utf8.ValidString(s) && validText.MatchString(s) }
+func isText(s string) bool {
+	return utf8.ValidString(s) && validText.MatchString(s) && strings.TrimSpace(s) != ""
+}
 
 func dollars(cents int64) string { return fmt.Sprintf("$%d.%02d", cents/100, cents%100) }
 

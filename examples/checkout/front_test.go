@@ -76,6 +76,7 @@ func TestABadFormIsRefusedBeforeTheCharge(t *testing.T) {
 		{"a short token", "token", "ABC", http.StatusBadRequest},
 		{"a token with a line break", "token", rand.Text() + "\n", http.StatusBadRequest},
 		{"no address", "address", "", http.StatusBadRequest},
+		{"an address of spaces", "address", "  ", http.StatusBadRequest},
 		{"a long address", "address", strings.Repeat("a", 201), http.StatusBadRequest},
 		{"an address with a zero byte", "address", "a\x00", http.StatusBadRequest},
 		{"an address that is not UTF-8", "address", "a\xff", http.StatusBadRequest},
