@@ -38,8 +38,9 @@ var (
 //
 // A handler's error says whether it may be run again. Unavailable, ResourceExhausted, DeadlineExceeded, Aborted,
 // Unauthenticated, PermissionDenied and [policy.Temporary] release the key, so return them only if there
-// was no effect. So does Canceled once the handler's context has ended, and any code of [WithRerunOn]. Any other error
-// is kept as the result, and so is a ResourceExhausted for a message's size. A panic is kept as Internal, and goes on.
+// was no effect. So does Canceled once the handler's context has ended or its call's connection has closed, and any
+// code of [WithRerunOn]. Any other error is kept as the result, and so is a ResourceExhausted for a message's size.
+// A panic is kept as Internal, and goes on.
 // [policy.Permanent], and any error after a downstream write that a rerun would repeat, are kept whatever their code,
 // and tell the client not to retry. A handler that may be run again reads what can change through [Remember].
 //

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/retrybudget/retrybudget/internal/wire"
@@ -105,8 +106,10 @@ func (e ending) errorAllowsRerun() bool {
 	case codes.Aborted, codes.Unauthenticated, codes.PermissionDenied:
 		return true
 	case codes.Canceled:
-		// A caller's timeout can reach a handler as a cancellation.
-		return e.context != contextLive
+		// A caller's timeout can reach a handler as a cancellation. So can a shutdown, which closes the connection of the
+		// handler's own call during an attempt or a wait to retry. Neither says anything about the request.
+		_, inWait := errors.AsType[*policy.Error](e.err)
+		return e.context != contextLive || inWait || errors.Is(e.err, grpc.ErrClientConnClosing) //nolint:staticcheck // Only this tells it from other cancellations.
 	default:
 		return policy.Budget{}.Retryable(st.Err())
 	}

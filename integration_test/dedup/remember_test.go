@@ -22,7 +22,9 @@ import (
 	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
+	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
+	"github.com/retrybudget/retrybudget/proto/testsvc"
 )
 
 // A market has a price that rises by one on every read.
@@ -299,6 +301,22 @@ func TestRememberWithNoStore(t *testing.T) {
 		assert.Same(t, errDeclined, err)
 		assert.Zero(t, got)
 	})
+}
+
+func TestAShutdownThatClosesAHandlersConnectionReleasesItsKey(t *testing.T) {
+	for name, fault := range map[string]retrytest.Fault{"in an attempt": retrytest.Hang(), "between two": retrytest.PushBack(time.Second)} {
+		bubble(t, name, func(t *testing.T) {
+			bank := setup{}.serve(t, numbered())
+			bank.Script(rig.Charge, fault)
+			conn := bank.server.Dial(t, wiring.NewClient(t, policy.WebRequest()).DialOptions()...)
+			time.AfterFunc(500*ms, func() { assert.NoError(t, conn.Close()) })
+			shop := setup{}.serve(t, numbered(func(ctx context.Context) error {
+				return caller{testsvc.NewTestServiceClient(conn)}.pay(ctx, "").err
+			}, succeed))
+			assert.Equal(t, codes.Canceled, shop.pay(t.Context(), "k").code())
+			assert.Equal(t, "2", shop.pay(t.Context(), "k").id(t))
+		})
+	}
 }
 
 func TestAnInternalError(t *testing.T) {
