@@ -1,0 +1,216 @@
+package analyzer
+
+import (
+	"go/token"
+	"go/types"
+	"regexp"
+	"slices"
+
+	"golang.org/x/tools/go/ssa"
+)
+
+// A contextFact says where the contexts of a function's remote calls come from. An *http.Request
+// counts as a context throughout, since it carries one.
+type contextFact struct {
+	Sends   []sentArgument
+	Loses   protocol // It makes a remote call with a fresh context, whatever it is given.
+	Endless bool     // All those calls are in loops that wait, so under a go statement it is a background worker.
+	Fresh   bool     // Its first result is a fresh context.
+	Passes  []int    // The indexes of the arguments that its first result descends from.
+}
+
+func (*contextFact) AFact() {}
+
+// A sentArgument is one that becomes the context of a remote call.
+type sentArgument struct {
+	Index    int
+	Protocol protocol
+}
+
+// A function that is passed to one of these runs once for the process, or later for some other cause.
+var namesCallback = regexp.MustCompile(`^(On|Add|Register|Set|Subscribe|Schedule|Handle|AfterFunc|Once|New|With)([A-Z]|$)`)
+
+type contexts struct {
+	*program
+	report    *reporter
+	services  []*types.Interface
+	summaries memo[contextFact]
+}
+
+func checkContexts(p *program, report *reporter) {
+	x := &contexts{program: p, report: report, services: grpcServices(p.pass.Pkg), summaries: memo[contextFact]{}}
+	// What a dependency does inside is not the user's to change, and is often deliberate, as when it renews a token.
+	dependency := p.pass.Module != nil && p.pass.Module.Version != ""
+	for _, fn := range p.functions {
+		fact := x.summaries.get(fn, x.summarize)
+		if dependency {
+			fact.Loses = ""
+		}
+		if len(fact.Sends) > 0 || len(fact.Passes) > 0 || fact.Loses != "" || fact.Fresh {
+			p.export(fn, &fact)
+		}
+	}
+}
+
+// summarize also reports the lost contexts, if fn is a handler.
+func (x *contexts) summarize(fn *ssa.Function) contextFact {
+	fact := contextFact{Endless: true}
+	ownContext := requestContextOf(fn, x.services)
+	x.visit(fn, false, map[*ssa.Function]bool{}, func(call ssa.CallInstruction, async bool) {
+		lost, endless, sent := x.uses(call)
+		for _, s := range sent {
+			from := x.lineageOf(map[ssa.Value]bool{}, s.context)
+			for _, index := range indexesOf(fn, from.parameters) {
+				if arg := (sentArgument{index, s.protocol}); !slices.Contains(fact.Sends, arg) {
+					fact.Sends = append(fact.Sends, arg)
+				}
+			}
+			if from.isLost() {
+				lost, endless = s.protocol, false
+			}
+		}
+		if lost == "" || x.report.excused(x.position(call)) {
+			return
+		}
+		endless = endless || slices.ContainsFunc(loopsOf(call.Parent()), func(loop *cycle) bool { return loop.contains(call) && waits(loop) })
+		switch {
+		case async && endless:
+		case ownContext != "":
+			x.report.add(contextCheck, x.position(call), "%s makes %s that does not descend from the handler's context, so the retry signals are lost; %s",
+				x.describe(call), aCall(lost), insteadOfFreshContext(lost, ownContext))
+		case !async: // A helper's goroutine may be the start of something that has nothing to do with the request.
+			fact.Loses, fact.Endless = lost, fact.Endless && endless
+		}
+	})
+	if results := fn.Signature.Results(); results.Len() > 0 && carriesContext(results.At(0).Type()) {
+		from := x.lineageOf(map[ssa.Value]bool{}, returned(fn, 0)...)
+		fact.Fresh = from.isLost()
+		if !from.unknown {
+			fact.Passes = indexesOf(fn, from.parameters)
+		}
+	}
+	return fact
+}
+
+func insteadOfFreshContext(p protocol, own string) string {
+	advice := "pass " + own
+	if p == httpProtocol {
+		advice += " to http.NewRequestWithContext"
+	}
+	return advice + ", through context.WithoutCancel if the call must outlive the request"
+}
+
+// waits says whether a loop sleeps or reads a channel, as a background worker does and a batch does not.
+func waits(loop *cycle) bool {
+	for block := range loop.blocks {
+		for _, instr := range block.Instrs {
+			switch instr := instr.(type) {
+			case *ssa.Select:
+				return true
+			case *ssa.UnOp:
+				if instr.Op == token.ARROW {
+					return true
+				}
+			case *ssa.Call:
+				if isFunc(staticCallee(instr).object, "time", "Sleep") {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
+func indexesOf(fn *ssa.Function, params []*ssa.Parameter) (indexes []int) {
+	for _, param := range params {
+		if index := parameterIndex(fn, param); index >= 0 && !slices.Contains(indexes, index) {
+			indexes = append(indexes, index)
+		}
+	}
+	return indexes
+}
+
+func carriesContext(t types.Type) bool { return isContext(t) || isRequest(t) }
+
+// visit yields the calls of fn, and of the function literals that it runs. async is true under a go statement.
+func (x *contexts) visit(fn *ssa.Function, async bool, seen map[*ssa.Function]bool, yield func(call ssa.CallInstruction, async bool)) {
+	seen[fn] = true
+	for _, call := range callsIn(fn) {
+		_, started := call.(*ssa.Go)
+		yield(call, async || started)
+		for _, c := range append(x.callees(call), x.callbacks(call)...) {
+			if c.body != nil && !seen[c.body] && seen[c.body.Parent()] && requestContextOf(c.body, x.services) == "" {
+				x.visit(c.body, async || started, seen, yield)
+			}
+		}
+	}
+}
+
+// callbacks returns the functions that the call is given, and probably runs on behalf of its caller.
+func (x *contexts) callbacks(call ssa.CallInstruction) (found []callee) {
+	c := staticCallee(call)
+	if _, builtin := call.Common().Value.(*ssa.Builtin); builtin || namesCallback.MatchString(c.name()) ||
+		isFunc(c.object, "sync", "Do") || pathOf(c.object) == "golang.org/x/sync/singleflight" {
+		return nil
+	}
+	for _, arg := range call.Common().Args {
+		found = append(found, x.functionsIn(arg)...)
+	}
+	return found
+}
+
+func (x *contexts) factOf(c callee) (fact contextFact) {
+	switch {
+	case c.body != nil:
+		return x.summaries.get(c.body, x.summarize)
+	case protocolOf(c.object, c.signature) == "":
+		if c.object != nil {
+			x.pass.ImportObjectFact(c.object, &fact)
+		}
+	case sendsWithoutContext(c.object, c.signature):
+		fact.Loses = httpProtocol
+	default:
+		fact.Sends = []sentArgument{{0, protocolOf(c.object, c.signature)}}
+	}
+	return fact
+}
+
+// A sentContext is a value that becomes the context of a remote call.
+type sentContext struct {
+	context  ssa.Value
+	protocol protocol
+}
+
+// uses says whether the call loses the context whatever it is given, and which of its arguments it sends.
+func (x *contexts) uses(call ssa.CallInstruction) (lost protocol, endless bool, sent []sentContext) {
+	loses := func(c callee, fact contextFact) {
+		if fact.Loses != "" && (c.body == nil || c.body.Parent() == nil) { // visit goes into function literals.
+			lost, endless = fact.Loses, fact.Endless
+		}
+	}
+	for _, c := range x.callees(call) {
+		fact := x.factOf(c)
+		loses(c, fact)
+		for _, arg := range fact.Sends {
+			sent = append(sent, sentContext{argument(call, c, arg.Index), arg.Protocol})
+		}
+	}
+	for _, c := range x.callbacks(call) {
+		fact := x.factOf(c)
+		loses(c, fact)
+		// As in policy.Do(ctx, p, func(ctx context.Context) error {...}), which hands its context on.
+		if given := only(call.Common().Args, isContext); given != nil && len(fact.Sends) > 0 {
+			sent = append(sent, sentContext{given, fact.Sends[0].Protocol})
+		}
+	}
+	return lost, endless, sent
+}
+
+// only returns the value whose type is wanted, or nil unless there is exactly one.
+func only(values []ssa.Value, wanted func(types.Type) bool) ssa.Value {
+	values = slices.DeleteFunc(slices.Clone(values), func(v ssa.Value) bool { return !wanted(v.Type()) })
+	if len(values) != 1 {
+		return nil
+	}
+	return values[0]
+}
