@@ -30,7 +30,8 @@ func (p *program) cyclesOf(fn *ssa.Function) []*cycle {
 		return append(cycles, rangeCycle(fn))
 	}
 	for _, call := range callsIn(fn) {
-		if slices.ContainsFunc(p.callees(call), func(c callee) bool { return c.body == fn }) {
+		// A call through an interface is more likely to reach a wrapped value than the same one.
+		if !call.Common().IsInvoke() && slices.ContainsFunc(p.callees(call), func(c callee) bool { return c.body == fn }) {
 			cycles = append(cycles, recursion(fn, call))
 		}
 	}

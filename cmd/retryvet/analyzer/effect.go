@@ -37,6 +37,8 @@ func (t *trace) resultsOfAttempt(call *ssa.Call, what attempt) []value {
 			results[i] = value{kind: null}
 		case isResponse(result) && !fails:
 			results[i] = value{kind: response, n: t.outcome.status}
+		case !fails && protocolOf(nil, sig) == grpcProtocol:
+			results[i] = value{kind: reply}
 		}
 	}
 	for _, usual := range what.OnSuccess {
@@ -92,7 +94,7 @@ func (t *trace) resultsOf(known state, call *ssa.Call) []value {
 	return results
 }
 
-func tellsOutcome(v value) bool { return v.kind != unknown && v.kind != number }
+func tellsOutcome(v value) bool { return v.kind != unknown && v.kind != number && v.kind != reply }
 
 // follow traces a function of this package, such as shouldRetry(resp, err), on the given arguments.
 func (t *trace) follow(fn *ssa.Function, args []value) []value {
@@ -171,7 +173,7 @@ func (t *trace) guess(call *ssa.Call, result types.Type, args []value) value {
 	switch {
 	case isError(result) && failed: // It wraps or translates the error.
 		return value{kind: maybeFailure}
-	case isError(result) && (healthy || (t.outcome.ok() && !hasError && readsResponse(c.object))):
+	case isError(result) && (healthy || (t.outcome.ok() && !hasError && readsResponse(c))):
 		return value{kind: null}
 	case !isBasic(result, types.IsBoolean):
 	case healthy && asksAboutFailure(name), failed && namesFinalError.MatchString(name):
@@ -182,9 +184,13 @@ func (t *trace) guess(call *ssa.Call, result types.Type, args []value) value {
 
 // readsResponse recognizes the steps that belong to an attempt, such as reading and decoding its
 // body. A loop that also goes round when one of them fails is still a retry loop.
-func readsResponse(fn *types.Func) bool {
-	path := pathOf(fn)
-	return path == "io" || path == "io/ioutil" || within(path, "encoding") || (fn != nil && fn.Name() == "Unmarshal")
+func readsResponse(c callee) bool {
+	for param := range c.signature.Params().Variables() {
+		if isType(param.Type(), "io", "Reader", "ReadCloser") {
+			return true
+		}
+	}
+	return within(pathOf(c.object), "encoding") || c.name() == "Unmarshal"
 }
 
 // nameOfValue returns the name of the parameter, variable or field that holds v, or "".

@@ -223,7 +223,13 @@ func staticCallee(call ssa.CallInstruction) callee {
 
 // callees returns what the call may run, as far as this package shows.
 func (p *program) callees(call ssa.CallInstruction) []callee {
-	if c := staticCallee(call); c.object != nil || c.body != nil {
+	c := staticCallee(call)
+	if concrete := p.implementations.of(c.object); concrete != nil {
+		if fn := call.Parent().Prog.FuncValue(concrete); fn != nil {
+			c = calleeOf(fn)
+		}
+	}
+	if c.object != nil || c.body != nil {
 		return []callee{c}
 	}
 	return p.functionsIn(call.Common().Value)

@@ -13,12 +13,13 @@ import (
 // A program is one package in SSA form, with the indexes that the checks share. In that form a for
 // statement, a range and a goto are all the same thing, a cycle of blocks.
 type program struct {
-	pass      *analysis.Pass
-	functions []*ssa.Function // Those outside tests, with their function literals.
-	syntax    map[token.Pos]*ast.CallExpr
-	closures  map[*ssa.Function]*ssa.MakeClosure
-	stores    map[place][]*ssa.Store
-	shared    map[place]bool // The variables whose address is handed to other code.
+	pass            *analysis.Pass
+	functions       []*ssa.Function // Those outside tests, with their function literals.
+	syntax          map[token.Pos]*ast.CallExpr
+	closures        map[*ssa.Function]*ssa.MakeClosure
+	stores          map[place][]*ssa.Store
+	shared          map[place]bool // The variables whose address is handed to other code.
+	implementations implementations
 }
 
 // newProgram returns nil for a package that can neither make a remote call nor retry one.
@@ -35,7 +36,7 @@ func newProgram(pass *analysis.Pass) *program {
 
 	p := &program{
 		pass: pass, syntax: map[token.Pos]*ast.CallExpr{}, closures: map[*ssa.Function]*ssa.MakeClosure{},
-		stores: map[place][]*ssa.Store{}, shared: map[place]bool{},
+		stores: map[place][]*ssa.Store{}, shared: map[place]bool{}, implementations: implementations{},
 	}
 	p.add(pkg.Func("init")) // It holds the initializers of the package's variables.
 	for _, file := range sourceFiles(pass) {
@@ -111,6 +112,8 @@ func (p *program) add(fn *ssa.Function) {
 				if literal, ok := instr.Fn.(*ssa.Function); ok {
 					p.closures[literal] = instr
 				}
+			case *ssa.MakeInterface:
+				p.implementations.add(p.pass.Pkg, instr)
 			case *ssa.Store:
 				if target, ok := p.placeOf(instr.Addr); ok && !isTest(p.pass.Fset, instr.Pos()) {
 					p.stores[target] = append(p.stores[target], instr)
@@ -176,10 +179,12 @@ func (p *program) describe(call ssa.CallInstruction) string {
 	return "this function"
 }
 
-// export records a fact about fn, if another package can call it.
+// export records a fact about fn, and the interface methods that stand for it, if another package can call it.
 func (p *program) export(fn *ssa.Function, fact analysis.Fact) {
 	if obj, ok := fn.Object().(*types.Func); ok && obj.Exported() {
-		p.pass.ExportObjectFact(obj, fact)
+		for _, name := range append(p.implementations.by(obj), obj) {
+			p.pass.ExportObjectFact(name, fact)
+		}
 	}
 }
 

@@ -281,8 +281,8 @@ func (t *trace) load(known state, v *ssa.UnOp) value {
 		return value{}
 	}
 	if field, ok := v.X.(*ssa.FieldAddr); ok && from.field.Name() == "StatusCode" {
-		if reply := t.read(known, field.X); reply.kind == response {
-			return value{kind: statusCode, n: reply.n}
+		if owner := t.read(known, field.X); owner.kind == response {
+			return value{kind: statusCode, n: owner.n}
 		}
 	}
 	if global, ok := from.variable.(*ssa.Global); ok && isError(v.Type()) {

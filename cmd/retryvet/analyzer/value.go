@@ -14,6 +14,7 @@ const (
 	null            // It is nil.
 	number          // It is the integer n, or a bool as 0 or 1.
 	statusCode      // It is n, the gRPC code or HTTP status of the attempt.
+	reply           // It is the reply or the stream of a gRPC call, and not nil.
 	response        // It is an HTTP response, or a gRPC status, whose code is n.
 
 	failure      // It is the attempt's error, whose gRPC code is n.
@@ -40,7 +41,7 @@ func (v value) isFailure() bool { return v.kind == failure || v.kind == maybeFai
 func (v value) isNumeric() bool { return v.kind == number || v.kind == statusCode }
 
 func (v value) isNotNil() bool {
-	return v.kind == response || v.kind == failure || v.kind == otherError || v.kind == finalError || v.kind == endOfStream
+	return v.kind == reply || v.kind == response || v.kind == failure || v.kind == otherError || v.kind == finalError || v.kind == endOfStream
 }
 
 // isHealthy says whether v is the code or the response of an attempt that went well.

@@ -29,11 +29,12 @@ func (s *server) Check(ctx context.Context, req *pb.HealthCheckRequest) (*pb.Hea
 	defer cancel()
 	s.next.Check(metadata.AppendToOutgoingContext(short, "k", "v"), req) // want `context:`
 
-	s.store.Ping(context.Background()) // want `context: Ping`
-	s.store.Ping(helpers.Fresh())      // want `context:`
-	s.store.PingAlone()                // want `context:`
-	s.refresh()                        // want `context:`
-	go s.refresh()                     // want `context:`
+	s.store.Ping(context.Background())             // want `context: Ping`
+	s.store.Ping(helpers.Fresh())                  // want `context:`
+	helpers.NewPinger().Ping(context.Background()) // want `context:`
+	s.store.PingAlone()                            // want `context:`
+	s.refresh()                                    // want `context:`
+	go s.refresh()                                 // want `context:`
 	go func() {
 		s.next.Check(short, req) // want `context:`
 	}()

@@ -44,6 +44,20 @@ func (s *Store) Audit() {
 	s.Ping(context.Background()) //retryvet:ignore the audit log is no part of any request
 }
 
+// A Pinger is always a Store, as far as this package shows.
+type Pinger interface{ Ping(context.Context) error }
+
+func NewPinger() Pinger { return new(Store) }
+
+// A Source may be a Store or a file.
+type Source interface{ Ping(context.Context) error }
+
+type file struct{}
+
+func (file) Ping(context.Context) error { return nil }
+
+var Sources = []Source{new(Store), file{}}
+
 func Fresh() context.Context { return context.WithValue(context.Background(), "key", 1) }
 
 func NewGet(url string) (*http.Request, error) { return http.NewRequest("GET", url, nil) }

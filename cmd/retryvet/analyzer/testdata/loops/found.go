@@ -273,6 +273,14 @@ func interceptor(ctx context.Context, method string, in, out any, cc *grpc.Clien
 	return nil
 }
 
+func checksTheReplyToo() {
+	for {
+		if reply, err := client.Check(ctx, req); reply != nil && err == nil { // want `loop:`
+			return
+		}
+	}
+}
+
 func reopensBrokenStream() error {
 	for {
 		stream, err := client.Watch(ctx, req) // want `loop:.*Retrier.Keep`

@@ -32,6 +32,24 @@ func callsInOtherPackages(s *helpers.Store, conn *grpc.ClientConn) {
 	}
 }
 
+type pinging interface{ ping() error }
+
+type remote struct{}
+
+func (remote) ping() error { return ping() }
+
+var local pinging = remote{}
+
+func behindInterfaces(only helpers.Pinger, either helpers.Source) {
+	for local.ping() != nil { // want `loop:`
+	}
+	for only.Ping(ctx) != nil { // want `loop:`
+	}
+
+	for either.Ping(ctx) != nil {
+	}
+}
+
 type job struct{ run func() error }
 
 func pinger() func() error { return func() error { return ping() } }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 )
 
@@ -49,6 +50,14 @@ func alsoWhenDecodingFails(url string, into any) {
 	for {
 		resp, err := http.Get(url) // want `loop:`
 		if err == nil && json.NewDecoder(resp.Body).Decode(into) == nil {
+			return
+		}
+	}
+}
+
+func alsoWhenReadingFails(url string, consume func(io.Reader) error) {
+	for {
+		if resp, err := http.Get(url); err == nil && consume(resp.Body) == nil { // want `loop:`
 			return
 		}
 	}

@@ -1,0 +1,45 @@
+package shop
+
+import (
+	"context"
+	"net/http"
+
+	"google.golang.org/grpc"
+
+	"github.com/retrybudget/retrybudget/interceptor"
+	"github.com/retrybudget/retrybudget/policy"
+	"github.com/retrybudget/retrybudget/proto/testsvc"
+)
+
+var (
+	client  testsvc.TestServiceClient
+	retrier *policy.Retrier
+)
+
+func get(ctx context.Context) error {
+	_, err := client.Get(ctx, nil)
+	return err
+}
+
+func withBudget(ctx context.Context, fn func(context.Context) error) error {
+	return policy.Do(ctx, policy.WebRequest(), fn)
+}
+
+func sanctioned(_ http.ResponseWriter, r *http.Request) {
+	policy.Do(r.Context(), policy.WebRequest(), get)
+	retrier.Do(policy.Optional(r.Context()), get)
+	retrier.Keep(r.Context(), func(ctx context.Context, _ func()) error { return get(ctx) })
+	withBudget(r.Context(), get)
+}
+
+func wrapped(retry *interceptor.Client) grpc.UnaryClientInterceptor {
+	return retry.UnaryClientInterceptor()
+}
+
+func options(retry *interceptor.Client, signals *interceptor.Server) {
+	grpc.NewClient("shop", retry.DialOptions(grpc.WithUserAgent("shop"))...)
+	grpc.NewClient("shop", grpc.WithChainUnaryInterceptor(retry.UnaryClientInterceptor()))
+	grpc.NewClient("shop", grpc.WithUnaryInterceptor(wrapped(retry)))
+	grpc.NewServer(signals.ServerOptions()...)
+	grpc.NewServer(grpc.ChainStreamInterceptor(signals.StreamServerInterceptor()))
+}
