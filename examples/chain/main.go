@@ -26,6 +26,7 @@ import (
 type stack func() ([]grpc.DialOption, []grpc.ServerOption, error)
 
 func middleware() ([]grpc.DialOption, []grpc.ServerOption, error) {
+	//retryvet:ignore this is the ordinary retry layer that the example measures
 	unary := retry.UnaryClientInterceptor(retry.WithMax(3), retry.WithBackoff(retry.BackoffLinear(10*time.Millisecond)))
 	return []grpc.DialOption{grpc.WithChainUnaryInterceptor(unary)}, nil, nil
 }

@@ -31,7 +31,7 @@ func run(ctx context.Context, out *log.Logger) error {
 	if err != nil {
 		return err
 	}
-	server := grpc.NewServer()
+	server := grpc.NewServer() //retryvet:ignore it stands for a server that lacks this library
 	testsvc.RegisterTestServiceServer(server, new(unreliable))
 	go server.Serve(listener) //nolint:errcheck // It ends with Stop.
 	defer server.Stop()

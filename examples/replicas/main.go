@@ -49,7 +49,7 @@ func compare() (stock, ours result, err error) {
 		if err != nil {
 			return stock, ours, err
 		}
-		server := grpc.NewServer()
+		server := grpc.NewServer() //retryvet:ignore both clients must meet the same plain servers
 		testsvc.RegisterTestServiceServer(server, service{hung: i == 0})
 		go server.Serve(listener) //nolint:errcheck // It ends with Stop.
 		defer server.Stop()
@@ -62,6 +62,7 @@ func compare() (stock, ours result, err error) {
 	if err != nil {
 		return stock, ours, err
 	}
+	//retryvet:ignore this is grpc-go's own retry, which the example measures
 	if stock, err = offer(replicas, grpc.WithDefaultServiceConfig(stockConfig)); err != nil {
 		return stock, ours, err
 	}

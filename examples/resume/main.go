@@ -79,7 +79,7 @@ func (f *feed) start() error {
 	if err != nil {
 		return err
 	}
-	f.addr, f.grpc = listener.Addr().String(), grpc.NewServer()
+	f.addr, f.grpc = listener.Addr().String(), grpc.NewServer() //retryvet:ignore it stands for a server that lacks this library
 	testsvc.RegisterTestServiceServer(f.grpc, f)
 	go f.grpc.Serve(listener) //nolint:errcheck // it ends with Stop
 	return nil
