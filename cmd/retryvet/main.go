@@ -26,43 +26,53 @@ const usage = `Usage: retryvet [go vet's flags] [packages]
 Retryvet `
 
 func main() {
-	args := os.Args[1:]
-	switch {
-	case len(args) == 1 && (args[0] == "help" || args[0] == "-h" || args[0] == "-help" || args[0] == "--help"):
-		fmt.Println(usage + analyzer.Analyzer.Doc)
-	case startedByGoVet(args):
-		unitchecker.Main(analyzer.Analyzer)
-	default:
-		os.Exit(runGoVet(args))
-	}
-}
-
-// startedByGoVet recognizes the three things that go vet asks of a tool: its version, its flags,
-// and the analysis of the one package that a .cfg file describes.
-func startedByGoVet(args []string) bool {
-	if len(args) == 0 {
-		return false
-	}
-	last := args[len(args)-1]
-	return last == "-V=full" || last == "-flags" || strings.HasSuffix(last, ".cfg")
-}
-
-// runGoVet has go vet run this program on each package, and returns the exit status. Loading the
-// packages here instead would type-check every dependency on every run, whereas go vet caches the
-// results of those that have not changed.
-func runGoVet(args []string) int {
-	self, err := os.Executable()
-	if err == nil {
-		vet := exec.Command("go", append([]string{"vet", "-vettool=" + self}, args...)...)
-		vet.Stdout, vet.Stderr = os.Stdout, os.Stderr
-		err = vet.Run()
-	}
+	err := run(os.Args[1:])
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		return exit.ExitCode()
+		os.Exit(exit.ExitCode()) // go vet has said why.
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "retryvet:", err)
-		return 2
+		os.Exit(2)
 	}
-	return 0
+}
+
+// run serves both the user and go vet. The latter asks a tool for three things: its version, its
+// flags, and the analysis of the one package that a .cfg file describes.
+func run(args []string) error {
+	last := ""
+	if len(args) > 0 {
+		last = args[len(args)-1]
+	}
+	switch {
+	case last == "-h" || last == "-help" || last == "--help":
+		fmt.Println(usage + analyzer.Analyzer.Doc)
+	case last == "-V=full":
+		line, err := version()
+		if err != nil {
+			return err
+		}
+		fmt.Println(line)
+	case last == "-flags" || strings.HasSuffix(last, ".cfg"):
+		unitchecker.Main(analyzer.Analyzer)
+	default:
+		return runGoVet(args)
+	}
+	return nil
+}
+
+// runGoVet has go vet run this program on each package. Loading the packages here instead would
+// type-check every dependency on every run, whereas go vet caches those that have not changed.
+func runGoVet(args []string) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	dir, err := os.Getwd()
+	if err != nil {
+		return err
+	}
+	vet := exec.Command("go", append([]string{"vet", "-vettool=" + self}, args...)...)
+	vet.Env = append(os.Environ(), fmt.Sprintf("%s=%q %q", scopeVariable, dir, args))
+	vet.Stdout, vet.Stderr = os.Stdout, os.Stderr
+	return vet.Run()
 }

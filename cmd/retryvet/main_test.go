@@ -102,11 +102,25 @@ func TestEachExcuseInTheExamplesHidesAFinding(t *testing.T) {
 	assert.Equal(t, 1, status, output)
 	assert.Contains(t, findings(output), "chain/main.go library")
 	assert.Len(t, findings(output), excuses, output)
+}
 
-	// This second run also shows that findings survive go vet's cache.
-	again, status := run(t, dir, "go", "vet", "-vettool="+retryvet, "./...")
-	assert.Equal(t, 1, status, again)
-	assert.ElementsMatch(t, findings(output), findings(again))
+func TestAnEarlierRunDoesNotChangeTheFindings(t *testing.T) {
+	for name, command := range map[string][]string{"by itself": {retryvet}, "under go vet": {"go", "vet", "-vettool=" + retryvet}} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/layered")))
+			for _, pkg := range []string{"./outer", "./inner", "./inner", "./outer"} {
+				output, status := run(t, dir, command[0], append(command[1:], pkg)...)
+				if pkg == "./inner" {
+					assert.Equal(t, []string{"inner/inner.go loop"}, findings(output))
+					assert.Equal(t, 1, status)
+				} else {
+					assert.Empty(t, output)
+					assert.Zero(t, status)
+				}
+			}
+		})
+	}
 }
 
 // The analyzer's own tests cannot import the library, so its sanctioned ways are tested here.

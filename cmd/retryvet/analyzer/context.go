@@ -1,8 +1,10 @@
 package analyzer
 
 import (
+	"fmt"
 	"go/token"
 	"go/types"
+	"path/filepath"
 	"regexp"
 	"slices"
 
@@ -12,14 +14,20 @@ import (
 // A contextFact says where the contexts of a function's remote calls come from. An *http.Request
 // counts as a context throughout, since it carries one.
 type contextFact struct {
-	Sends   []sentArgument
-	Loses   protocol // It makes a remote call with a fresh context, whatever it is given.
-	Endless bool     // All those calls are in loops that wait, so under a go statement it is a background worker.
-	Fresh   bool     // Its first result is a fresh context.
-	Passes  []int    // The indexes of the arguments that its first result descends from.
+	Sends  []sentArgument
+	Loses  loss
+	Fresh  bool  // Its first result is a fresh context.
+	Passes []int // The indexes of the arguments that its first result descends from.
 }
 
 func (*contextFact) AFact() {}
+
+// A loss is a remote call that is made with a fresh context, whatever its callers pass. The zero value means none.
+type loss struct {
+	Protocol protocol
+	Where    string // The file and line, if that is inside a helper.
+	Endless  bool   // It is in a loop that waits, so under a go statement it is a background worker.
+}
 
 // A sentArgument is one that becomes the context of a remote call.
 type sentArgument struct {
@@ -44,20 +52,19 @@ func checkContexts(p *program, report *reporter) {
 	for _, fn := range p.functions {
 		fact := x.summaries.get(fn, x.summarize)
 		if dependency {
-			fact.Loses = ""
+			fact.Loses = loss{}
 		}
-		if len(fact.Sends) > 0 || len(fact.Passes) > 0 || fact.Loses != "" || fact.Fresh {
+		if len(fact.Sends) > 0 || len(fact.Passes) > 0 || fact.Loses != (loss{}) || fact.Fresh {
 			p.export(fn, &fact)
 		}
 	}
 }
 
 // summarize also reports the lost contexts, if fn is a handler.
-func (x *contexts) summarize(fn *ssa.Function) contextFact {
-	fact := contextFact{Endless: true}
+func (x *contexts) summarize(fn *ssa.Function) (fact contextFact) {
 	ownContext := requestContextOf(fn, x.services)
-	x.visit(fn, false, map[*ssa.Function]bool{}, func(call ssa.CallInstruction, async bool) {
-		lost, endless, sent := x.uses(call)
+	x.visit(fn, inline, map[*ssa.Function]bool{}, func(call ssa.CallInstruction, when timing) {
+		lost, sent := x.uses(call)
 		for _, s := range sent {
 			from := x.lineageOf(map[ssa.Value]bool{}, s.context)
 			for _, index := range indexesOf(fn, from.parameters) {
@@ -66,20 +73,23 @@ func (x *contexts) summarize(fn *ssa.Function) contextFact {
 				}
 			}
 			if from.isLost() {
-				lost, endless = s.protocol, false
+				lost = loss{Protocol: s.protocol}
 			}
 		}
-		if lost == "" || x.report.excused(x.position(call)) {
+		if lost.Protocol == "" || x.report.excused(x.position(call)) {
 			return
 		}
-		endless = endless || slices.ContainsFunc(loopsOf(call.Parent()), func(loop *cycle) bool { return loop.contains(call) && waits(loop) })
+		lost.Endless = lost.Endless || slices.ContainsFunc(loopsOf(call.Parent()), func(loop *cycle) bool { return loop.contains(call) && waits(loop) })
 		switch {
-		case async && endless:
+		case when == started && lost.Endless:
 		case ownContext != "":
-			x.report.add(contextCheck, x.position(call), "%s makes %s that does not descend from the handler's context, so the retry signals are lost; %s",
-				x.describe(call), aCall(lost), insteadOfFreshContext(lost, ownContext))
-		case !async: // A helper's goroutine may be the start of something that has nothing to do with the request.
-			fact.Loses, fact.Endless = lost, fact.Endless && endless
+			x.reportLoss(call, lost, ownContext)
+		case when == inline && (fact.Loses.Protocol == "" || fact.Loses.Endless):
+			// What a helper starts or defers is usually a worker or a clean-up, and is detached on purpose.
+			if at := x.pass.Fset.Position(x.position(call)); lost.Where == "" {
+				lost.Where = fmt.Sprintf("%s line %d", filepath.Base(at.Filename), at.Line)
+			}
+			fact.Loses = lost
 		}
 	})
 	if results := fn.Signature.Results(); results.Len() > 0 && carriesContext(results.At(0).Type()) {
@@ -92,12 +102,16 @@ func (x *contexts) summarize(fn *ssa.Function) contextFact {
 	return fact
 }
 
-func insteadOfFreshContext(p protocol, own string) string {
-	advice := "pass " + own
-	if p == httpProtocol {
+func (x *contexts) reportLoss(call ssa.CallInstruction, lost loss, ownContext string) {
+	what, advice := aCall(lost.Protocol), ownContext
+	if lost.Where != "" {
+		what += " (in " + lost.Where + ")"
+	}
+	if lost.Protocol == httpProtocol {
 		advice += " to http.NewRequestWithContext"
 	}
-	return advice + ", through context.WithoutCancel if the call must outlive the request"
+	x.report.add(contextCheck, x.position(call), "%s makes %s that does not descend from the handler's context, so the retry signals are lost; "+
+		"pass %s, through context.WithoutCancel if the call must outlive the request", x.describe(call), what, advice)
 }
 
 // waits says whether a loop sleeps or reads a channel, as a background worker does and a batch does not.
@@ -132,15 +146,30 @@ func indexesOf(fn *ssa.Function, params []*ssa.Parameter) (indexes []int) {
 
 func carriesContext(t types.Type) bool { return isContext(t) || isRequest(t) }
 
-// visit yields the calls of fn, and of the function literals that it runs. async is true under a go statement.
-func (x *contexts) visit(fn *ssa.Function, async bool, seen map[*ssa.Function]bool, yield func(call ssa.CallInstruction, async bool)) {
+// A timing says when a call runs, relative to the function around it.
+type timing int
+
+const (
+	inline   timing = iota
+	deferred        // It is under a defer statement.
+	started         // It is under a go statement.
+)
+
+// visit yields the calls of fn, and of the function literals that it runs.
+func (x *contexts) visit(fn *ssa.Function, outer timing, seen map[*ssa.Function]bool, yield func(ssa.CallInstruction, timing)) {
 	seen[fn] = true
 	for _, call := range callsIn(fn) {
-		_, started := call.(*ssa.Go)
-		yield(call, async || started)
+		when := outer
+		switch call.(type) {
+		case *ssa.Go:
+			when = started
+		case *ssa.Defer:
+			when = max(when, deferred)
+		}
+		yield(call, when)
 		for _, c := range append(x.callees(call), x.callbacks(call)...) {
 			if c.body != nil && !seen[c.body] && seen[c.body.Parent()] && requestContextOf(c.body, x.services) == "" {
-				x.visit(c.body, async || started, seen, yield)
+				x.visit(c.body, when, seen, yield)
 			}
 		}
 	}
@@ -168,7 +197,7 @@ func (x *contexts) factOf(c callee) (fact contextFact) {
 			x.pass.ImportObjectFact(c.object, &fact)
 		}
 	case sendsWithoutContext(c.object, c.signature):
-		fact.Loses = httpProtocol
+		fact.Loses.Protocol = httpProtocol
 	default:
 		fact.Sends = []sentArgument{{0, protocolOf(c.object, c.signature)}}
 	}
@@ -182,10 +211,10 @@ type sentContext struct {
 }
 
 // uses says whether the call loses the context whatever it is given, and which of its arguments it sends.
-func (x *contexts) uses(call ssa.CallInstruction) (lost protocol, endless bool, sent []sentContext) {
+func (x *contexts) uses(call ssa.CallInstruction) (lost loss, sent []sentContext) {
 	loses := func(c callee, fact contextFact) {
-		if fact.Loses != "" && (c.body == nil || c.body.Parent() == nil) { // visit goes into function literals.
-			lost, endless = fact.Loses, fact.Endless
+		if fact.Loses != (loss{}) && (c.body == nil || c.body.Parent() == nil) { // visit goes into function literals.
+			lost = fact.Loses
 		}
 	}
 	for _, c := range x.callees(call) {
@@ -203,7 +232,7 @@ func (x *contexts) uses(call ssa.CallInstruction) (lost protocol, endless bool, 
 			sent = append(sent, sentContext{given, fact.Sends[0].Protocol})
 		}
 	}
-	return lost, endless, sent
+	return lost, sent
 }
 
 // only returns the value whose type is wanted, or nil unless there is exactly one.

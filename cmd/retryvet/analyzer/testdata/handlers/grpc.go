@@ -34,6 +34,7 @@ func (s *server) Check(ctx context.Context, req *pb.HealthCheckRequest) (*pb.Hea
 	helpers.NewPinger().Ping(context.Background()) // want `context:`
 	s.store.PingAlone()                            // want `context:`
 	s.refresh()                                    // want `context:`
+	defer s.refresh()                              // want `context: s.refresh makes a gRPC call \(in grpc.go line \d+\)`
 	go s.refresh()                                 // want `context:`
 	go func() {
 		s.next.Check(short, req) // want `context:`
@@ -66,6 +67,7 @@ func (s *server) List(ctx context.Context, _ *pb.HealthListRequest) (*pb.HealthL
 	time.AfterFunc(time.Hour, s.refresh)
 	go s.refreshForEver()
 	s.startRefresh()
+	s.withCleanUp()
 	sleep(context.Background())
 	return s.next.List(ctx, nil)
 }
@@ -75,6 +77,8 @@ func merge(_, values context.Context) context.Context { return values }
 func sleep(ctx context.Context) { <-ctx.Done() }
 
 func (s *server) refresh() { s.next.Check(context.Background(), nil) }
+
+func (s *server) withCleanUp() { defer s.refresh() }
 
 func (s *server) startRefresh() { go s.refresh() }
 
