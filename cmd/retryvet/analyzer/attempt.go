@@ -3,6 +3,7 @@ package analyzer
 import (
 	"go/types"
 	"slices"
+	"strings"
 
 	"golang.org/x/tools/go/ssa"
 )
@@ -94,7 +95,7 @@ func (a *attempts) ofCallee(c callee) (result attempt) {
 	case c.parameter != nil && returnsError(c.signature):
 		result.parameters = []*ssa.Parameter{c.parameter}
 	case c.object == nil:
-	case isOurs(pathOf(c.object)) || retryLibraryOf(c.object) != "":
+	case isOurs(pathOf(c.object)) || retryLibraryOf(c.object) != "" || (isAbstract(c.object) && lendsResource(c)):
 		result.Runs = operationsOf(c.signature)
 	default:
 		a.pass.ImportObjectFact(c.object, &result.attemptFact)
@@ -104,6 +105,12 @@ func (a *attempts) ofCallee(c callee) (result attempt) {
 		result.Protocol, result.parameters = direct, nil
 	}
 	return result
+}
+
+// lendsResource recognizes a function such as WithClient(func(Client) error) error. Even behind an
+// interface, it is safe to assume that it runs its argument and returns that error.
+func lendsResource(c callee) bool {
+	return strings.HasPrefix(strings.ToLower(c.name()), "with") && c.signature.Results().Len() == 1 && returnsError(c.signature)
 }
 
 const errgroupPath = "golang.org/x/sync/errgroup"

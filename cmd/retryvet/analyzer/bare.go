@@ -85,8 +85,7 @@ func (o *options) delegating(c callee) bool {
 	case c.object == nil || isOurs(pathOf(c.object)):
 		return true
 	}
-	receiver := c.object.Signature().Recv()
-	return (receiver != nil && types.IsInterface(receiver.Type())) || o.pass.ImportObjectFact(c.object, new(delegateFact))
+	return isAbstract(c.object) || o.pass.ImportObjectFact(c.object, new(delegateFact))
 }
 
 func (o *options) mayDelegate(fn *ssa.Function) bool {

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 
 	"golang.org/x/tools/go/ssa"
 )
@@ -36,7 +37,7 @@ type sentArgument struct {
 }
 
 // A function that is passed to one of these runs once for the process, or later for some other cause.
-var namesCallback = regexp.MustCompile(`^(On|Add|Register|Set|Subscribe|Schedule|Handle|AfterFunc|Once|New|With)([A-Z]|$)`)
+var namesCallback = regexp.MustCompile(`^(On|Add|Register|Set|Subscribe|Schedule|Handle|AfterFunc|Once|New)([A-Z]|$)`)
 
 type contexts struct {
 	*program
@@ -179,6 +180,7 @@ func (x *contexts) visit(fn *ssa.Function, outer timing, seen map[*ssa.Function]
 func (x *contexts) callbacks(call ssa.CallInstruction) (found []callee) {
 	c := staticCallee(call)
 	if _, builtin := call.Common().Value.(*ssa.Builtin); builtin || namesCallback.MatchString(c.name()) ||
+		(strings.HasPrefix(c.name(), "With") && !lendsResource(c)) || // It makes an option.
 		isFunc(c.object, "sync", "Do") || pathOf(c.object) == "golang.org/x/sync/singleflight" {
 		return nil
 	}

@@ -163,8 +163,13 @@ func sendsWithoutContext(fn *types.Func, sig *types.Signature) bool {
 		sig.Params().Len() == 0 || !isBasic(sig.Params().At(0).Type(), types.IsString) {
 		return false
 	}
+	return pathOf(fn) == httpPath || libraryOf(pathOf(fn)) == retryableHTTP || isAbstract(fn)
+}
+
+// isAbstract says whether fn is the method of an interface.
+func isAbstract(fn *types.Func) bool {
 	receiver := fn.Signature().Recv()
-	return pathOf(fn) == httpPath || libraryOf(pathOf(fn)) == retryableHTTP || (receiver != nil && types.IsInterface(receiver.Type()))
+	return receiver != nil && types.IsInterface(receiver.Type())
 }
 
 // retryLibraryOf returns the library if fn is one of its functions that retry a function argument.

@@ -60,7 +60,7 @@ func (p *program) middlewareIsOff(call ssa.CallInstruction) bool {
 	options, _ := p.elements(call.Common().Args[0], inFunction)
 	return slices.ContainsFunc(options, func(v ssa.Value) bool {
 		option, _ := resultOf(v)
-		if option == nil {
+		if option == nil || libraryOf(pathOf(staticCallee(option).object)) != middleware {
 			return false
 		}
 		name := staticCallee(option).name()

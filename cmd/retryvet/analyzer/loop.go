@@ -126,11 +126,25 @@ func (r *retries) repeatsOnFailure(loop *cycle, call *ssa.Call) bool {
 	if loop.goesRound(success) && (!expects(http.StatusCreated) || goesRound(outcome{status: http.StatusCreated})) {
 		return false
 	}
+	// A loop that acquires a lease in one branch and renews it in another goes on after a success, too.
+	for next := range success.calls {
+		if fn := staticCallee(call).object; next != call && fn != nil && staticCallee(next).object == fn && !precedes(call, next) {
+			return false
+		}
+	}
 	// A loop that looks for 202 Accepted, and then asks again, is polling.
 	if accepted := r.simulate(call, outcome{status: http.StatusAccepted}, loop.blocks); loop.goesRound(accepted) && slices.Contains(accepted.compared, http.StatusAccepted) {
 		return false
 	}
 	return slices.ContainsFunc(failuresOf(call), goesRound)
+}
+
+// precedes says whether first comes before second in the same turn of a loop.
+func precedes(first, second ssa.Instruction) bool {
+	if block := first.Block(); block == second.Block() {
+		return slices.Index(block.Instrs, first) < slices.Index(block.Instrs, second)
+	}
+	return first.Block().Dominates(second.Block())
 }
 
 // takesEffect says whether a call of a retry library is set up so that it would retry the attempt.

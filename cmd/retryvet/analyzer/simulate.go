@@ -172,12 +172,13 @@ func (t *trace) enter(e edge, known state) {
 		arriving.set(slot{register: phi}, t.read(known, phi.Edges[slices.Index(e.to.Preds, e.from)]))
 	}
 	if before, visited := t.entries[e]; visited {
-		for key := range before {
-			arriving[key] = meet(arriving[key], before[key])
+		agreed := state{}
+		for _, side := range []state{before, arriving} {
+			for key := range side {
+				agreed.set(key, meet(before[key], arriving[key]))
+			}
 		}
-		for key, v := range arriving {
-			arriving.set(key, meet(v, before[key]))
-		}
+		arriving = agreed
 		if maps.Equal(arriving, before) {
 			return
 		}

@@ -44,6 +44,7 @@ func (s *server) Check(ctx context.Context, req *pb.HealthCheckRequest) (*pb.Hea
 	g, fresh := errgroup.WithContext(context.Background())
 	g.Go(func() error { return s.store.Ping(fresh) }) // want `context:`
 	g.Go(s.store.PingAlone)                           // want `context:`
+	WithLock(s.store.PingAlone)                       // want `context:`
 	return nil, g.Wait()
 }
 
@@ -67,12 +68,17 @@ func (s *server) List(ctx context.Context, _ *pb.HealthListRequest) (*pb.HealthL
 	time.AfterFunc(time.Hour, s.refresh)
 	go s.refreshForEver()
 	s.startRefresh()
+	WithHook(s.refresh)
 	s.withCleanUp()
 	sleep(context.Background())
 	return s.next.List(ctx, nil)
 }
 
 func merge(_, values context.Context) context.Context { return values }
+
+func WithLock(fn func() error) error { return fn() }
+
+func WithHook(fn func()) any { return fn }
 
 func sleep(ctx context.Context) { <-ctx.Done() }
 

@@ -165,6 +165,16 @@ func heartbeat(ticker *time.Ticker) {
 	}
 }
 
+func holdsLease() {
+	for held := false; ; time.Sleep(time.Second) {
+		if held {
+			held = ping() == nil
+		} else if ping() == nil {
+			held = true
+		}
+	}
+}
+
 func worker(jobs chan string) {
 	for {
 		select {

@@ -50,6 +50,19 @@ func behindInterfaces(only helpers.Pinger, either helpers.Source) {
 	}
 }
 
+type pool interface {
+	WithClient(func(pb.HealthClient) error) error
+	Register(func() error) error
+}
+
+func lentClient(p pool) {
+	for p.WithClient(func(pb.HealthClient) error { return ping() }) != nil { // want `loop:`
+	}
+
+	for p.Register(ping) != nil {
+	}
+}
+
 type job struct{ run func() error }
 
 func pinger() func() error { return func() error { return ping() } }
