@@ -112,7 +112,7 @@ func TestAnEarlierRunDoesNotChangeTheFindings(t *testing.T) {
 			for _, pkg := range []string{"./outer", "./inner", "./inner", "./outer"} {
 				output, status := run(t, dir, command[0], append(command[1:], pkg)...)
 				if pkg == "./inner" {
-					assert.Equal(t, []string{"inner/inner.go loop"}, findings(output))
+					assert.Equal(t, []string{"inner/inner.go bare"}, findings(output))
 					assert.Equal(t, 1, status)
 				} else {
 					assert.Empty(t, output)

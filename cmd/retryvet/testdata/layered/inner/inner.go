@@ -1,11 +1,5 @@
 package inner
 
-import "net/http"
+import "google.golang.org/grpc"
 
-func Fetch(url string) {
-	for {
-		if _, err := http.Get(url); err == nil {
-			return
-		}
-	}
-}
+func Serve() { grpc.NewServer() }
