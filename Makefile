@@ -9,9 +9,9 @@ GEN_GRPC      := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 BIN := $(CURDIR)/.bin
 export PATH := $(BIN):$(PATH)
 MODULE  := github.com/retrybudget/retrybudget
-MODULES := . bench integration_test/outside
+MODULES := . bench integration_test/outside cmd/retryvet
 
-.PHONY: test lint generate tidy clean-tree worlds world observing bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside
+.PHONY: test lint generate tidy clean-tree worlds world observing bench bench-load bench-cost bench-processor soak install-check versions cross-build apidiff compat grpc-js outside retryvet
 
 test:
 	go test -race ./...
@@ -24,7 +24,7 @@ generate: $(BIN)/buf $(BIN)/protoc-gen-go $(BIN)/protoc-gen-go-grpc
 	$(BIN)/buf generate
 
 tidy:
-	for m in $(MODULES); do (cd $$m && go mod tidy) || exit 1; done
+	for m in $(MODULES) cmd/retryvet/analyzer/testdata; do (cd $$m && go mod tidy) || exit 1; done
 
 # Fails if generated code or a go.mod is out of date. It needs a tree with nothing uncommitted.
 clean-tree: generate tidy
@@ -66,6 +66,10 @@ grpc-js:
 
 outside:
 	cd integration_test/outside && go test -race ./...
+
+# Its tests also run it on the examples. They build other modules, whose changes Go's test cache cannot see.
+retryvet:
+	cd cmd/retryvet && go test -count 1 ./...
 
 install-check:
 	.ci/install-check
