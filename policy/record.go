@@ -36,6 +36,8 @@ type Record struct {
 	Skipped bool
 	// Hedge says that the attempt was sent while another was running.
 	Hedge bool
+	// Optional says that the call was made under [Optional].
+	Optional bool
 
 	// StatusCode is a gRPC code's name or an HTTP status. Other errors have ExceptionType, their Go type.
 	StatusCode    string
@@ -105,7 +107,7 @@ func (c *Call) describe(a attempt, v verdict, err error, now time.Time) Record {
 		CorrelationID: c.correlationID, Dependency: c.budget.Dependency, CallPath: c.budget.CallPath, Method: c.method,
 		Attempt: a.number, AttemptsLeft: max(c.limits.attempts-c.tally.used(), 0), Skipped: a.id == 0, Hedge: a.hedge,
 		Outcome: c.outcome(v, err), Decision: v.decision, Reason: v.reason,
-		Duration: a.took, Store: c.notes.Store,
+		Duration: a.took, Store: c.notes.Store, Optional: c.run.Optional(),
 		Delay: v.delay, Timeout: max(a.end-a.start, 0), Elapsed: now.Sub(c.start), Total: c.limits.total,
 		Retries: max(c.tally.counted()-1, 0), Waited: c.waited, AllowanceLevel: c.retrier.allowance.Level(now),
 	}

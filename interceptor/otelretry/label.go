@@ -23,6 +23,7 @@ const (
 	keyChange     = attribute.Key("retrybudget.change")
 	keySignal     = attribute.Key("retrybudget.signal")
 	keyStream     = attribute.Key("retrybudget.stream")
+	keyOptional   = attribute.Key("retrybudget.optional")
 	keyOutcome    = attribute.Key("retrybudget.outcome")
 )
 
@@ -82,7 +83,7 @@ func boundStatus(status string) string {
 
 // labels are the attributes of one series, already bounded. Those that are empty are left out.
 type labels struct {
-	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change, signal, stream string
+	dependency, method, callPath, kind, status, decision, reason, layer, outcome, change, signal, stream, optional string
 }
 
 func (l labels) attributes() []attribute.KeyValue {
@@ -90,6 +91,7 @@ func (l labels) attributes() []attribute.KeyValue {
 		keyDependency.String(l.dependency), keyMethod.String(l.method), keyCallPath.String(l.callPath),
 		keyKind.String(l.kind), keyStatus.String(l.status), keyDecision.String(l.decision), keyReason.String(l.reason),
 		keyLayer.String(l.layer), keyOutcome.String(l.outcome), keyChange.String(l.change), keySignal.String(l.signal), keyStream.String(l.stream),
+		keyOptional.String(l.optional),
 	}
 	return slices.DeleteFunc(all, func(kv attribute.KeyValue) bool { return kv.Value.AsString() == "" })
 }

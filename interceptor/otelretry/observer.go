@@ -17,6 +17,7 @@ type observer struct {
 	retries                                                     metric.Int64Histogram
 	retriesOff, observing                                       metric.Int64Gauge
 	delay, duration                                             metric.Float64Histogram
+	lostTime                                                    metric.Float64Counter
 	level                                                       metric.Float64Gauge
 
 	dependencies, methods names
@@ -34,7 +35,7 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 	}
 	var (
 		o    observer
-		errs [14]error
+		errs [15]error
 	)
 	o.attempts, errs[0] = meter.Int64Counter("retrybudget.attempts", metric.WithUnit("{attempt}"),
 		metric.WithDescription("Attempts, by the decision that followed each."))
@@ -65,7 +66,9 @@ func NewObserver(opts ...Option) (policy.Observer, error) {
 		metric.WithDescription("1 while the policy in force has retriesOff, and else 0."))
 	o.observing, errs[12] = meter.Int64Gauge("retrybudget.policy.observing", metric.WithUnit("{switch}"),
 		metric.WithDescription("1 while the policy only observes, and 0 while it is enforced."))
-	errs[13] = o.server.create(meter)
+	o.lostTime, errs[13] = meter.Float64Counter("retrybudget.call.lost_time", metric.WithUnit("s"),
+		metric.WithDescription("The time spent in calls that failed or were canceled."))
+	errs[14] = o.server.create(meter)
 	if err := errors.Join(errs[:]...); err != nil {
 		return policy.Observer{}, err
 	}
@@ -123,8 +126,13 @@ func kind(r *policy.Record) string {
 
 func (o *observer) onCall(ctx context.Context, r policy.Record) {
 	l := o.labels(&r)
-	l.outcome = string(r.Outcome)
+	if l.outcome = string(r.Outcome); r.Optional {
+		l.optional = "true"
+	}
 	o.calls.Add(ctx, 1, o.series.of(l).add...)
+	if r.Outcome == policy.OutcomeFailed || r.Outcome == policy.OutcomeCanceled {
+		o.lostTime.Add(ctx, r.Elapsed.Seconds(), o.series.of(labels{dependency: l.dependency, optional: l.optional}).add...)
+	}
 	// Each further attribute would multiply a histogram's buckets.
 	byMethod := o.series.of(labels{dependency: l.dependency, method: l.method}).record
 	o.retries.Record(ctx, int64(r.Retries), byMethod...)

@@ -39,6 +39,37 @@ func TestCallsAreCountedByOutcome(t *testing.T) {
 	})
 }
 
+func TestOptionalCallsAreCountedApart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newMeter(t)
+		client := m.client(policy.WebRequest())
+		require.NoError(t, get(t.Context(), client))
+		require.NoError(t, get(policy.Optional(t.Context()), client))
+		require.NoError(t, policy.Do(t.Context(), policy.WebRequest(), func(ctx context.Context) error { return get(ctx, client) }))
+		assert.Equal(t, map[string]int64{"": 2, "true": 1}, m.sums("retrybudget.calls", "optional"))
+	})
+}
+
+func TestLostTimeIsThatOfFailedAndCanceledCalls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newMeter(t)
+		client := m.client(policy.WebRequest())
+		m.faults.Script(rig.Get, retrytest.Hang(), retrytest.Hang(), retrytest.Hang())
+
+		failing, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		require.Error(t, get(failing, client))
+		abandoned, abandon := context.WithCancel(t.Context())
+		time.AfterFunc(500*time.Millisecond, abandon)
+		require.Error(t, get(abandoned, client))
+		require.NoError(t, get(t.Context(), client), "a retry rescues this one")
+
+		points := data[metricdata.Sum[float64]](m, "retrybudget.call.lost_time").DataPoints
+		require.Len(t, points, 1)
+		assert.InDelta(t, 1.5, points[0].Value, 0.001)
+	})
+}
+
 func TestUnacknowledgedRetries(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := newMeter(t)

@@ -125,13 +125,24 @@ func (r *Run) RetryIsHidden() bool { return r != nil && r.terms.Hidden }
 // That is so in a Keep, the rerun of a Do and an inner interceptor, and of optional calls, whose failures are ignored.
 func (r *Run) ExpectsRepeats() bool {
 	for ; r != nil && r.request == nil; r = r.parent {
-		optional := r.terms.KeepsPushback && r.terms.Loop == nil
-		if r.terms.Retry || r.terms.InAttempt || r.keeper() != nil || optional {
+		if r.terms.Retry || r.terms.InAttempt || r.keeper() != nil || r.terms.optional() {
 			return true
 		}
 	}
 	return false
 }
+
+// Optional reports whether the handler can do without the calls made here.
+func (r *Run) Optional() bool {
+	for ; r != nil && r.request == nil; r = r.parent {
+		if r.terms.optional() {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Terms) optional() bool { return t.KeepsPushback && t.Loop == nil }
 
 // Keys returns the innermost Deriver, or nil.
 func (r *Run) Keys() *keys.Deriver {
