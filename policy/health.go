@@ -62,9 +62,15 @@ func (c *Call) read(a attempt, f *Failure, at time.Duration) health.Reading {
 	// Reading a stream until the caller leaves is a common way to end it. A deadline that had passed before the call
 	// began is no more the server's fault.
 	blameless := c.schedule.callerEnd == 0 || c.credited == a.id || f.Idle >= clock.Steady
+	// An observed attempt has no timeout of its own, and beneath an HTTP request no deadline either. Its time is then
+	// what the policy would have given it, or a server that hangs would only ever be seen to have callers who leave.
+	patience := allowed
+	if c.budget.Observe && c.mode != kept {
+		patience = min(allowed, c.cutOffAt(0)-a.start)
+	}
 	return health.Read(health.Facts{
 		CallerLeft:   canceled || blameless && at >= c.schedule.callerEnd,
-		TimeNearlyUp: !blameless && at-a.start-f.Idle >= allowed-allowed/10,
+		TimeNearlyUp: !blameless && at-a.start-f.Idle >= patience-patience/10,
 		NeverSent:    f.NeverSent, Unanswered: f.Unanswered, Dropped: f.Dropped, Moved: f.report.Moved,
 		Retryable: c.history.kind.retryable(), OutOfTime: c.history.kind == timedOut,
 		Hurried:   allowed < min(c.limits.timeout/10, time.Second),

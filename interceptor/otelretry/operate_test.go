@@ -39,6 +39,20 @@ func TestCallsAreCountedByOutcome(t *testing.T) {
 	})
 }
 
+func TestAnObservedCallThatIsCanceledAfterItsTimeoutHasFailed(t *testing.T) {
+	for after, outcome := range map[time.Duration]string{time.Second: "canceled", 2 * time.Second: "failed"} {
+		synctest.Test(t, func(t *testing.T) {
+			m, b := newMeter(t), policy.WebRequest()
+			b.Observe = true
+			m.faults.Always(rig.Get, retrytest.Hang())
+			ctx, cancel := context.WithCancel(t.Context())
+			time.AfterFunc(after, cancel)
+			require.Error(t, get(ctx, m.client(b)))
+			assert.Equal(t, map[string]int64{outcome: 1}, m.sums("retrybudget.calls", "outcome"))
+		})
+	}
+}
+
 func TestOptionalCallsAreCountedApart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := newMeter(t)
