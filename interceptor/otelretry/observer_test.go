@@ -225,7 +225,7 @@ func TestAttributesAreBounded(t *testing.T) {
 func TestNamesAndUnitsArePinned(t *testing.T) {
 	m := newMeter(t)
 	m.observer.OnAttempt(t.Context(), policy.Record{})
-	m.observer.OnCall(t.Context(), policy.Record{})
+	m.observer.OnCall(t.Context(), policy.Record{Outcome: policy.OutcomeFailed})
 	m.observer.OnSecondLayer(t.Context(), policy.SecondLayer{})
 	m.observer.OnReplica(t.Context(), policy.ReplicaChange{})
 	m.observer.OnDependency(t.Context(), policy.DependencyChange{})
@@ -237,6 +237,7 @@ func TestNamesAndUnitsArePinned(t *testing.T) {
 		"retrybudget.attempts": "{attempt}", "retrybudget.calls": "{call}", "retrybudget.call.retries": "{attempt}",
 		"retrybudget.call.delay": "s", "retrybudget.allowance.level": "1", "retrybudget.second_layers": "{layer}",
 		"retrybudget.replica.changes": "{change}", "retrybudget.dependency.down": "{client}",
+		"retrybudget.attempt.duration": "s", "retrybudget.call.lost_time": "s",
 	}, units)
 }
 
