@@ -2,14 +2,13 @@ package outside
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"strconv"
+	"maps"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,7 +21,6 @@ import (
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/interceptor/otelretry"
-	"github.com/retrybudget/retrybudget/internal/testkit/testdb"
 	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 	"github.com/retrybudget/retrybudget/policy"
 )
@@ -36,6 +34,8 @@ type process struct {
 	registry *prometheus.Registry
 	meters   otelretry.Option
 	observer policy.Observer
+	// unscraped is set for a process that is dead, or that exports no metrics.
+	unscraped atomic.Bool
 }
 
 func (p *process) client(b policy.Budget) *interceptor.Client {
@@ -50,7 +50,7 @@ func (p *process) server() *interceptor.Server {
 type scraper struct {
 	processes []*process
 	scrapes   int
-	// series holds one value for each scrape, and "_" from before the series began.
+	// series holds one value for each scrape, and "_" where the series was missing.
 	series map[string][]string
 }
 
@@ -70,10 +70,11 @@ func (s *scraper) process(t *testing.T, job string) *process {
 
 func (s *scraper) scrape(t *testing.T) {
 	t.Helper()
-	if s.series == nil {
-		s.series = make(map[string][]string)
-	}
+	values := make(map[string]string)
 	for instance, p := range s.processes {
+		if p.unscraped.Load() {
+			continue
+		}
 		families, err := p.registry.Gather()
 		require.NoError(t, err)
 		var page bytes.Buffer
@@ -81,69 +82,34 @@ func (s *scraper) scrape(t *testing.T) {
 			_, err := expfmt.MetricFamilyToText(&page, family)
 			require.NoError(t, err)
 		}
-		for line := range strings.Lines(page.String()) {
-			if !strings.HasPrefix(line, "retrybudget") {
-				continue
-			}
-			series, value, _ := strings.Cut(strings.TrimSpace(line), "} ")
-			series += fmt.Sprintf(`,job=%q,instance="%d"}`, p.job, instance)
-			if s.series[series] == nil {
-				s.series[series] = strings.Fields(strings.Repeat("_ ", s.scrapes))
-			}
-			s.series[series] = append(s.series[series], value)
+		maps.Copy(values, readPage(page.String(), p.job, instance))
+	}
+	s.add(values)
+}
+
+// readPage returns the value of each of our series on a metrics page, with the labels that Prometheus would add.
+func readPage(page, job string, instance int) map[string]string {
+	values := make(map[string]string)
+	for line := range strings.Lines(page) {
+		if end := strings.LastIndex(line, "} "); strings.HasPrefix(line, "retrybudget") {
+			values[fmt.Sprintf(`%s,job=%q,instance="%d"}`, line[:end], job, instance)] = strings.TrimSpace(line[end+2:])
 		}
 	}
+	return values
+}
+
+// add takes the values of one scrape. A series that has gone is marked stale, as Prometheus does.
+func (s *scraper) add(values map[string]string) {
+	if s.series == nil {
+		s.series = make(map[string][]string)
+	}
+	for series := range values {
+		if s.series[series] == nil {
+			s.series[series] = slices.Repeat([]string{"_"}, s.scrapes)
+		}
+	}
+	for series, past := range s.series {
+		s.series[series] = append(past, cmp.Or(values[series], "stale"))
+	}
 	s.scrapes++
-}
-
-type sample struct {
-	Labels string  `json:"labels"`
-	Value  float64 `json:"value"`
-}
-
-type query struct {
-	Expr    string   `json:"expr"`
-	At      string   `json:"eval_time"`
-	Samples []sample `json:"exp_samples"`
-}
-
-// holds is a query that must have at least one result.
-func holds(expr string) query {
-	return query{Expr: "count(" + expr + ") > bool 0", Samples: []sample{{"{}", 1}}}
-}
-
-// check has promtool run the alert rules over the samples, and then the queries as of the last scrape.
-func (s *scraper) check(t *testing.T, queries ...query) {
-	t.Helper()
-	type input struct {
-		Series string `json:"series"`
-		Values string `json:"values"`
-	}
-	type group struct {
-		Interval string  `json:"interval"`
-		Inputs   []input `json:"input_series"`
-		Queries  []query `json:"promql_expr_test"`
-	}
-	seconds := func(scrapes int) string { return strconv.Itoa(scrapes*int(scrapeInterval/time.Second)) + "s" }
-	g := group{Interval: seconds(1), Queries: queries}
-	for series, values := range s.series {
-		g.Inputs = append(g.Inputs, input{series, strings.Join(values, " ")})
-	}
-	for i := range g.Queries {
-		g.Queries[i].At = seconds(s.scrapes - 1)
-	}
-	rules, err := filepath.Abs("../../monitoring/alerts.yml")
-	require.NoError(t, err)
-	text, err := json.Marshal(struct {
-		Rules    []string `json:"rule_files"`
-		Interval string   `json:"evaluation_interval"`
-		Tests    []group  `json:"tests"`
-	}{[]string{rules}, seconds(1), []group{g}})
-	require.NoError(t, err)
-	path := filepath.Join(t.TempDir(), "test.json")
-	require.NoError(t, os.WriteFile(path, text, 0o600))
-
-	output, err := exec.CommandContext(t.Context(), testdb.Find(t, "promtool", "", "prometheus"), "test", "rules", path).CombinedOutput()
-	assert.NoError(t, err, "%s", output)
-	assert.NotContains(t, string(output), "WARNING", "promtool only warns if it finds no rules")
 }
