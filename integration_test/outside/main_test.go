@@ -2,7 +2,9 @@ package outside
 
 import (
 	"context"
+	"log"
 	"log/slog"
+	"os"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -13,6 +15,12 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	if name := os.Getenv(serviceVariable); name != "" {
+		if err := runService(name, os.Args[1], os.Args[2]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	goleak.VerifyTestMain(m)
 }
