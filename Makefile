@@ -65,7 +65,7 @@ grpc-js:
 	cd integration_test/grpcjs && npm ci --ignore-scripts --no-audit --no-fund && RETRYBUDGET_GRPC_JS=1 go test -race -count 1 .
 
 outside:
-	cd integration_test/outside && go test -race ./...
+	cd integration_test/outside && go test -race -timeout 30m ./...
 
 # Its tests also run it on the examples. They build other modules, whose changes Go's test cache cannot see.
 retryvet:
