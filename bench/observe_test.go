@@ -77,7 +77,9 @@ func observingPairs() map[string][2]library {
 			Transport: func(base http.RoundTripper) http.RoundTripper {
 				return must(httpretry.NewTransport(strict(true), base, httpretry.WithLogger(quiet)))
 			},
-			Handler: func(next http.Handler) http.Handler { return must(httpretry.NewHandler(next, httpretry.ObserveWhile(always))) },
+			Handler: func(next http.Handler) http.Handler {
+				return must(httpretry.NewHandler(next, httpretry.ObserveWhile(always)))
+			},
 		})
 	}}
 	return map[string][2]library{

@@ -49,7 +49,7 @@ func (c attemptCounter) HandleRPC(ctx context.Context, event stats.RPCStats) {
 		counted.opened.Store(true)
 	case *stats.End:
 		if counted.observed != nil {
-			r := engine.Result{Trailer: event.Trailer} //nolint:staticcheck // It is the only place that has the trailer and the error together.
+			r := engine.Result{Trailer: event.Trailer}
 			r.Err, r.NeverSent = event.Error, !counted.opened.Load()
 			counted.observed.attemptEnded(r)
 		}

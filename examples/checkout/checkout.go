@@ -29,24 +29,29 @@ func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest)
 	if status.Code(err) == codes.NotFound {
 		return &shop.PlaceOrderResponse{Refusal: "We do not sell that item."}, nil
 	} else if err != nil {
-		return nil, err
+		return nil, unfinished(err)
 	}
 
 	slog.InfoContext(ctx, "charging", "order", order.OrderId, "cents", price.Cents)
 	charge, err := c.payments.Charge(ctx, &shop.ChargeRequest{OrderId: order.OrderId, Cents: price.Cents})
 	if err != nil {
-		return nil, err
+		return nil, unfinished(err)
 	}
 
 	shipment, err := c.shipping.Ship(ctx, &shop.ShipRequest{OrderId: order.OrderId, Item: order.Item, Address: order.Address})
 	if status.Code(err) == codes.FailedPrecondition {
 		// Shipping has stored this refusal, so a rerun comes here too, and finishes a refund that failed.
 		if _, err := c.payments.Refund(ctx, &shop.RefundRequest{OrderId: order.OrderId, Cents: price.Cents}); err != nil {
-			return nil, err
+			return nil, unfinished(err)
 		}
 		return &shop.PlaceOrderResponse{Refusal: "We cannot ship to that address, and have refunded you."}, nil
 	} else if err != nil {
-		return nil, err // The parcel may be on its way, so do not refund.
+		return nil, unfinished(err) // The parcel may be on its way, so do not refund.
 	}
 	return &shop.PlaceOrderResponse{Cents: price.Cents, ChargeId: charge.ChargeId, ShipmentId: shipment.ShipmentId}, nil
+}
+
+// unfinished lets the order run again, whatever a step's error was. One that was stored would leave it half done for a day.
+func unfinished(err error) error {
+	return status.Errorf(codes.Unavailable, "the order is not finished: %v", err)
 }

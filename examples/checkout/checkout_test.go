@@ -26,10 +26,12 @@ const (
 // Each step fails in each way, for longer than the retries last. The same order is then submitted again.
 func TestAnOrderIsFinishedOnceAfterAnyStepFails(t *testing.T) {
 	faults := map[string]retrytest.Fault{
-		"is down":           retrytest.Fail(codes.Unavailable),
-		"fails as Internal": retrytest.Fail(codes.Internal),
-		"loses its reply":   retrytest.LoseReply(),
-		"runs and hangs":    retrytest.RunThenHang(),
+		"is down":              retrytest.Fail(codes.Unavailable),
+		"fails as Internal":    retrytest.Fail(codes.Internal),
+		"is cancelled":         retrytest.Fail(codes.Canceled),
+		"meets an old replica": retrytest.Fail(codes.Unimplemented),
+		"loses its reply":      retrytest.LoseReply(),
+		"runs and hangs":       retrytest.RunThenHang(),
 	}
 	for _, step := range []string{getPrice, charge, ship} {
 		for name, fault := range faults {
