@@ -175,7 +175,7 @@ func TestConfirmed(t *testing.T) {
 
 		f.Script(rig.Charge, retrytest.Fail(codes.Internal))
 		require.Error(t, charge(t.Context(), f))
-		assert.True(t, retried(f), "a failure changes nothing")
+		assert.True(t, retried(f), "a failure with no acknowledgement changes nothing")
 		assert.False(t, retried(f.server.Client(t, f.retry.DialOptions()...)), "another connection")
 		f.Script(rig.Get, unavailable)
 		gaveUp(t, get(t.Context(), f), policy.Stop, policy.ReasonUnsafe)
@@ -183,12 +183,10 @@ func TestConfirmed(t *testing.T) {
 		answerWith("")
 		assert.False(t, retried(f))
 	})
-	bubble(t, "an acknowledgement on a failure is none", func(t *testing.T) {
+	bubble(t, "an acknowledgement on a failure counts too, in either direction", func(t *testing.T) {
 		f := start(t, web(safety(policy.Confirmed)))
-		f.service.OnCharge = onCharge(withTrailer(errDown, ack, "durable"))
-		for range 2 {
-			gaveUp(t, charge(t.Context(), f), policy.Stop, policy.ReasonUnsafe)
-		}
+		f.service.OnCharge = onCharge(inTurn(withTrailer(errDown, ack, "durable"), withTrailer(errDown, ack, "volatile")))
+		assert.Equal(t, 2, gaveUp(t, charge(t.Context(), f), policy.Stop, policy.ReasonUnsafe).Attempts)
 	})
 }
 
