@@ -16,6 +16,7 @@ type attemptFact struct {
 	Runs      []int         // The indexes of the function arguments whose failure it reports.
 	OnSuccess []knownResult // For example, false for the first result of (retry bool, err error).
 	Marked    bool          // It wraps the failure in RetryableError, as sethvargo/go-retry requires.
+	Errors    ownErrors
 }
 
 func (*attemptFact) AFact() {}
@@ -40,6 +41,7 @@ func (a *attempt) merge(other attempt) {
 		a.Protocol = other.Protocol
 	}
 	a.Marked = a.Marked || other.Marked
+	a.Errors.merge(other.Errors)
 	for _, param := range other.parameters {
 		if !slices.Contains(a.parameters, param) {
 			a.parameters = append(a.parameters, param)
@@ -147,6 +149,7 @@ func (a *attempts) summarize(fn *ssa.Function) (summary attempt) {
 			continue
 		}
 		inner.Marked = marked
+		inner.Errors.merge(a.ownErrorsAfter(call))
 		summary.merge(inner)
 		summary.OnSuccess = success.knownResults()
 	}

@@ -80,6 +80,10 @@ func (t *trace) resultsOf(known state, call *ssa.Call) []value {
 			return t.resultsOfAttempt(call, what)
 		}
 	}
+	if sought := typeSoughtBy(call); sought != nil && t.cannotBe(args[0], sought) {
+		*last = boolean(false)
+		return results
+	}
 	if inspected, ok := inspect(c.object, args, results); ok {
 		return inspected
 	}
@@ -99,13 +103,14 @@ func tellsOutcome(v value) bool { return v.kind != unknown && v.kind != number &
 // follow traces a function of this package, such as shouldRetry(resp, err), on the given arguments.
 func (t *trace) follow(fn *ssa.Function, args []value) []value {
 	inner := t.newTrace(t.outcome)
-	inner.depth = t.depth + 1
+	inner.depth, inner.own = t.depth+1, t.own
 	known := state{}
 	for i, param := range fn.Params {
 		known.set(slot{register: param}, args[i])
 	}
 	inner.run(fn.Blocks[0], 0, known)
 	t.compared = append(t.compared, inner.compared...)
+	t.made = append(t.made, inner.made...)
 	results := make([]value, fn.Signature.Results().Len())
 	for i := range results {
 		results[i] = inner.result(i)
@@ -131,7 +136,7 @@ func inspect(fn *types.Func, args, results []value) ([]value, bool) {
 		if len(results) == 2 && first.kind == null {
 			results[1] = boolean(true)
 		}
-	case strings.HasSuffix(path, "errors") && (name == "Is" || name == "As" || name == "AsType"):
+	case isErrorsFunc(fn, "Is", "As", "AsType"):
 		if first.kind == null {
 			results[len(results)-1] = boolean(false)
 		} else if name == "Is" && len(args) == 2 {
@@ -152,6 +157,11 @@ func inspect(fn *types.Func, args, results []value) ([]value, bool) {
 		return nil, false
 	}
 	return results, true
+}
+
+// isErrorsFunc recognizes the functions of package errors, and of its stand-ins such as pkg/errors.
+func isErrorsFunc(fn *types.Func, names ...string) bool {
+	return strings.HasSuffix(pathOf(fn), "errors") && slices.Contains(names, fn.Name())
 }
 
 // guess returns what a function that the trace cannot follow probably gives as a result of that type.

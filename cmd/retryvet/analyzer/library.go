@@ -90,6 +90,41 @@ func isZero(v ssa.Value) bool {
 	return ok && literal.Value != nil && literal.Value.String() == "0"
 }
 
+// declinesFailures says whether a call of avast/retry-go has a RetryIf option that says no to every
+// failed call. Version 5 takes its options in New, and the earlier versions take them in Do.
+func (a *attempts) declinesFailures(call ssa.CallInstruction, what attempt) bool {
+	inputs := slices.Clone(call.Common().Args)
+	for _, input := range call.Common().Args {
+		if constructor, _ := resultOf(input); constructor != nil && libraryOf(pathOf(staticCallee(constructor).object)) == avast {
+			inputs = append(inputs, constructor.Call.Args...)
+		}
+	}
+	for _, input := range inputs {
+		options, _ := a.elements(input, inFunction)
+		for _, v := range options {
+			if option, _ := resultOf(v); option != nil && staticCallee(option).name() == "RetryIf" && len(option.Call.Args) == 1 {
+				predicates := a.functionsIn(option.Call.Args[0])
+				return len(predicates) == 1 && a.rejectsFailures(predicates[0].body, what)
+			}
+		}
+	}
+	return false
+}
+
+// rejectsFailures says whether a func(error) bool, which is nil if out of sight, is false for every failed call.
+func (a *attempts) rejectsFailures(predicate *ssa.Function, what attempt) bool {
+	if predicate == nil || len(predicate.Params) == 0 || predicate.Signature.Results().Len() != 1 {
+		return false
+	}
+	return !slices.ContainsFunc(retriedCodes, func(o outcome) bool {
+		t := a.newTrace(o)
+		t.own = what.Errors
+		args := make([]value, len(predicate.Params)) // A method's receiver comes before the error.
+		args[len(args)-1] = value{kind: failure, n: o.code}
+		return t.follow(predicate, args)[0] != boolean(false)
+	})
+}
+
 // hasRetryPolicy says whether a call of failsafe-go is given a retry or hedge policy, itself or through
 // the executor that it uses. With only a circuit breaker or a timeout, it repeats nothing.
 func (p *program) hasRetryPolicy(call ssa.CallInstruction, seen map[ssa.CallInstruction]bool) bool {

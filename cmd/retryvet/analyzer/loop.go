@@ -152,6 +152,8 @@ func (r *retries) takesEffect(call ssa.CallInstruction, c callee, what attempt) 
 	switch retryLibraryOf(c.object) {
 	case sethvargo:
 		return what.Marked || what.Protocol == ""
+	case avast:
+		return !r.declinesFailures(call, what)
 	case failsafe:
 		return r.hasRetryPolicy(call, map[ssa.CallInstruction]bool{})
 	default:

@@ -22,23 +22,28 @@ func (o outcome) ok() bool { return o.code == 0 && o.status < http.StatusBadRequ
 
 var succeeded = outcome{status: http.StatusOK}
 
-// These are the gRPC codes that people retry. NotFound and the like are missing on purpose: a loop
-// that goes round only on those is waiting for something, or repairing it.
+// These are the gRPC codes that the checks try out.
 const (
 	codeUnknown           = 2
 	codeDeadlineExceeded  = 4
+	codeNotFound          = 5
 	codeResourceExhausted = 8
 	codeAborted           = 10
 	codeInternal          = 13
 	codeUnavailable       = 14
+	codeUnauthenticated   = 16
 )
+
+// retriedCodes are the failures that people retry. NotFound and the like are missing on purpose: a
+// loop that goes round only on those is waiting for something, or repairing it.
+var retriedCodes = []outcome{
+	{code: codeUnavailable}, {code: codeDeadlineExceeded}, {code: codeResourceExhausted},
+	{code: codeAborted}, {code: codeInternal}, {code: codeUnknown},
+}
 
 // failuresOf lists the ways for the call to fail that a retry loop might look for.
 func failuresOf(call *ssa.Call) []outcome {
-	failures := []outcome{
-		{code: codeUnavailable}, {code: codeDeadlineExceeded}, {code: codeResourceExhausted},
-		{code: codeAborted}, {code: codeInternal}, {code: codeUnknown},
-	}
+	failures := slices.Clone(retriedCodes)
 	for result := range call.Call.Signature().Results().Variables() {
 		if isResponse(result.Type()) {
 			for _, status := range []int64{
@@ -88,14 +93,16 @@ type trace struct {
 	*attempts
 	subject *ssa.Call
 	outcome outcome
-	region  region // The trace does not leave these blocks. It is nil for the whole function.
-	depth   int    // How many predicates deep this trace is.
+	own     ownErrors // The errors that the subject makes itself.
+	region  region    // The trace does not leave these blocks. It is nil for the whole function.
+	depth   int       // How many predicates deep this trace is.
 	entries map[edge]state
 	queue   []edge
 
 	calls    map[ssa.CallInstruction]bool // The calls that are reached, which may include the subject again.
 	returns  map[*ssa.Return][]value
-	compared []int64 // The constants that the subject's status was compared with.
+	compared []int64  // The constants that the subject's status was compared with.
+	made     []string // The sentinels and error types that are made on the way.
 }
 
 func (a *attempts) newTrace(o outcome) *trace {
@@ -107,9 +114,10 @@ func (a *attempts) newTrace(o outcome) *trace {
 
 func (a *attempts) simulate(subject *ssa.Call, o outcome, within region) *trace {
 	t := a.newTrace(o)
-	t.subject, t.region = subject, within
+	what := a.ofCall(subject)
+	t.subject, t.region, t.own = subject, within, what.Errors
 	known := state{}
-	t.setResults(known, subject, t.resultsOfAttempt(subject, a.ofCall(subject)))
+	t.setResults(known, subject, t.resultsOfAttempt(subject, what))
 	block := subject.Block()
 	t.run(block, slices.Index(block.Instrs, ssa.Instruction(subject))+1, known)
 	return t
@@ -151,6 +159,9 @@ func (t *trace) walk(block *ssa.BasicBlock, start int, known state) {
 			}
 			t.returns[instr] = results
 		case ssa.Value:
+			if name := errorMadeBy(instr); name != "" {
+				t.made = append(t.made, name)
+			}
 			known.set(slot{register: instr}, t.evaluate(known, instr))
 		}
 	}
@@ -239,7 +250,7 @@ func (t *trace) readAll(known state, operands []ssa.Value) []value {
 func (t *trace) evaluate(known state, v ssa.Value) value {
 	switch v := v.(type) {
 	case *ssa.Extract:
-		if assertion, ok := v.Tuple.(*ssa.TypeAssert); ok && v.Index == 1 && t.read(known, assertion.X).kind == null {
+		if assertion, ok := v.Tuple.(*ssa.TypeAssert); ok && v.Index == 1 && t.cannotBe(t.read(known, assertion.X), assertion.AssertedType) {
 			return boolean(false)
 		}
 		if _, ok := v.Tuple.(*ssa.Call); ok || v.Index == 1 {
@@ -286,11 +297,14 @@ func (t *trace) load(known state, v *ssa.UnOp) value {
 			return value{kind: statusCode, n: owner.n}
 		}
 	}
-	if global, ok := from.variable.(*ssa.Global); ok && isError(v.Type()) {
+	if !t.outcome.ok() && isCodeInError(v) {
+		return value{kind: failureCode}
+	}
+	if global := sentinelOf(v); global != nil {
 		switch {
 		case global.Name() == "EOF":
 			return value{kind: endOfStream}
-		case namesFinalError.MatchString(global.Name()):
+		case namesFinalError.MatchString(global.Name()), t.own.rulesOutFailure(global.String()) && isOnlyCompared(v):
 			return value{kind: finalError}
 		}
 		return value{kind: otherError}

@@ -10,12 +10,13 @@ import (
 type kind uint8
 
 const (
-	unknown    kind = iota
-	null            // It is nil.
-	number          // It is the integer n, or a bool as 0 or 1.
-	statusCode      // It is n, the gRPC code or HTTP status of the attempt.
-	reply           // It is the reply or the stream of a gRPC call, and not nil.
-	response        // It is an HTTP response, or a gRPC status, whose code is n.
+	unknown     kind = iota
+	null             // It is nil.
+	number           // It is the integer n, or a bool as 0 or 1.
+	statusCode       // It is n, the gRPC code or HTTP status of the attempt.
+	failureCode      // It is a number inside the error of a failed attempt. It may be an HTTP status.
+	reply            // It is the reply or the stream of a gRPC call, and not nil.
+	response         // It is an HTTP response, or a gRPC status, whose code is n.
 
 	failure      // It is the attempt's error, whose gRPC code is n.
 	maybeFailure // It is made from the attempt's error, or is that error on some paths. It may be nil.
@@ -80,7 +81,7 @@ func operate(op token.Token, x, y value) value {
 	return value{}
 }
 
-// equal compares two errors or pointers.
+// equal compares two errors, pointers or codes.
 func equal(x, y value) (same, known bool) {
 	if x.kind > y.kind {
 		x, y = y, x
@@ -90,6 +91,7 @@ func equal(x, y value) (same, known bool) {
 		return true, true
 	case x.kind == null && y.isNotNil(),
 		x.isFailure() && y.kind == finalError,
+		x.kind == number && y.kind == failureCode && isFinalStatus(x.n),
 		y.kind == endOfStream && (x.kind == otherError || x.kind == finalError):
 		return false, true
 	}

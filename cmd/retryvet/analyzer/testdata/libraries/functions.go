@@ -106,3 +106,12 @@ func (s *service) failsafe(elsewhere failsafe.Executor[any]) {
 	failsafe.With(breaker).Run(ping)
 	elsewhere.Run(ping)
 }
+
+func avastWithPredicate(s *helpers.Store) {
+	ready := func() error { return s.Ready(ctx) }
+	warming := func(err error) bool { return errors.Is(err, helpers.ErrWarming) }
+	avast4.Do(ready, avast4.RetryIf(warming))
+	avast5.New(avast5.RetryIf(warming)).Do(ready)
+
+	avast4.Do(ready, avast4.RetryIf(func(err error) bool { return !warming(err) })) // want `library:`
+}
