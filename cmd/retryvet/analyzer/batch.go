@@ -41,6 +41,9 @@ func (p *program) movesOn(loop *cycle, call *ssa.Call) bool {
 			changing[v] = true
 			if step, ok := v.(*ssa.Call); ok {
 				changing[receiverOf(step)] = true // As in: for rows.Next() { send(rows.Value()) }.
+				for _, variable := range p.filledBy(step) {
+					changing[variable] = true
+				}
 			}
 		}
 	}
@@ -86,13 +89,9 @@ func (p *program) takesNext(loop *cycle, v ssa.Value, changing map[ssa.Value]boo
 		if v.Op == token.ARROW {
 			return true
 		}
-		// A counter that a closure captures, or that is a field, lives in memory and has no phi.
-		from, ok := p.loadedFrom(v)
-		return ok && isBasic(v.Type(), types.IsInteger) && !namesAttempt.MatchString(p.nameOfValue(v)) &&
-			slices.ContainsFunc(p.stores[from], func(store *ssa.Store) bool {
-				_, sum := store.Val.(*ssa.BinOp)
-				return sum && loop.blocks[store.Block()]
-			})
+		return p.isCursor(loop, v)
+	case *ssa.Phi:
+		return p.isChosenByTurn(loop, v)
 	case *ssa.Select:
 		return true
 	case *ssa.Call:
@@ -102,9 +101,14 @@ func (p *program) takesNext(loop *cycle, v ssa.Value, changing map[ssa.Value]boo
 }
 
 // varies says whether an index depends on any variable of the loop. Here even the attempt's number
-// counts, since endpoints[attempt] is a different endpoint each time.
+// counts, since endpoints[attempt] is a different endpoint each time. So does a random number.
 func (p *program) varies(loop *cycle, index ssa.Value) bool {
 	variables := map[ssa.Value]bool{}
+	for _, call := range loop.calls() {
+		if path := pathOf(staticCallee(call).object); within(path, "math/rand") || path == "crypto/rand" {
+			variables[call.Value()] = true
+		}
+	}
 	for variable := range loop.carried {
 		variables[variable] = true
 	}
@@ -114,8 +118,12 @@ func (p *program) varies(loop *cycle, index ssa.Value) bool {
 // yieldsItem says whether the code uses a piece of work that v has taken, and not only a tick or a delay.
 func yieldsItem(v ssa.Value) bool {
 	switch v := v.(type) {
-	case *ssa.Call:
+	case *ssa.Call, *ssa.Phi:
 		return false
+	case *ssa.UnOp:
+		if v.Op != token.ARROW {
+			return false
+		}
 	case *ssa.IndexAddr:
 		pointer, ok := v.Type().Underlying().(*types.Pointer)
 		return ok && isItem(pointer.Elem()) && slices.ContainsFunc(referrers(v), func(use ssa.Instruction) bool {

@@ -12,6 +12,7 @@ type region map[*ssa.BasicBlock]bool
 
 // A cycle is one way for a function to run the same code again.
 type cycle struct {
+	fn     *ssa.Function
 	blocks region // It is nil if the cycle is the whole function.
 	// carried holds the variables that pass from one turn to the next, each with its new values.
 	carried map[ssa.Value][]ssa.Value
@@ -21,6 +22,10 @@ type cycle struct {
 
 func (c *cycle) contains(instr ssa.Instruction) bool {
 	return c.blocks == nil || c.blocks[instr.Block()]
+}
+
+func (c *cycle) calls() []ssa.CallInstruction {
+	return slices.DeleteFunc(callsIn(c.fn), func(call ssa.CallInstruction) bool { return !c.contains(call) })
 }
 
 // cyclesOf returns the loops of fn, innermost first, and then its recursion.
@@ -46,7 +51,7 @@ func loopsOf(fn *ssa.Function) (loops []*cycle) {
 			continue
 		}
 		loop := &cycle{
-			blocks: region{header: true}, carried: map[ssa.Value][]ssa.Value{},
+			fn: fn, blocks: region{header: true}, carried: map[ssa.Value][]ssa.Value{},
 			goesRound: func(t *trace) bool { return t.calls[t.subject] },
 		}
 		for ; len(queue) > 0; queue = queue[1:] {
@@ -75,7 +80,7 @@ func loopsOf(fn *ssa.Function) (loops []*cycle) {
 func isRangeBody(fn *ssa.Function) bool { return fn.Synthetic == "range-over-func yield" }
 
 func rangeCycle(body *ssa.Function) *cycle {
-	loop := &cycle{carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool {
+	loop := &cycle{fn: body, carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool {
 		for _, results := range t.returns {
 			if results[0] != boolean(false) {
 				return true
@@ -90,7 +95,7 @@ func rangeCycle(body *ssa.Function) *cycle {
 }
 
 func recursion(fn *ssa.Function, again ssa.CallInstruction) *cycle {
-	loop := &cycle{carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool { return t.calls[again] }}
+	loop := &cycle{fn: fn, carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool { return t.calls[again] }}
 	args := again.Common().Args
 	for i, param := range fn.Params {
 		if j := len(args) - len(fn.Params) + i; j >= 0 && args[j] != param {
