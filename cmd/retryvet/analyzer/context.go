@@ -2,7 +2,6 @@ package analyzer
 
 import (
 	"fmt"
-	"go/token"
 	"go/types"
 	"path/filepath"
 	"regexp"
@@ -19,6 +18,7 @@ type contextFact struct {
 	Loses  loss
 	Fresh  bool  // Its first result is a fresh context.
 	Passes []int // The indexes of the arguments that its first result descends from.
+	Starts bool  // It runs a function argument in the background.
 }
 
 func (*contextFact) AFact() {}
@@ -55,7 +55,7 @@ func checkContexts(p *program, report *reporter) {
 		if dependency {
 			fact.Loses = loss{}
 		}
-		if len(fact.Sends) > 0 || len(fact.Passes) > 0 || fact.Loses != (loss{}) || fact.Fresh {
+		if len(fact.Sends) > 0 || len(fact.Passes) > 0 || fact.Loses != (loss{}) || fact.Fresh || fact.Starts {
 			p.export(fn, &fact)
 		}
 	}
@@ -65,6 +65,7 @@ func checkContexts(p *program, report *reporter) {
 func (x *contexts) summarize(fn *ssa.Function) (fact contextFact) {
 	ownContext := requestContextOf(fn, x.services)
 	x.visit(fn, inline, map[*ssa.Function]bool{}, func(call ssa.CallInstruction, when timing) {
+		fact.Starts = fact.Starts || (when == started && x.runsArgumentOf(fn, call) && !joins(fn))
 		lost, sent := x.uses(call)
 		for _, s := range sent {
 			from := x.lineageOf(map[ssa.Value]bool{}, s.context)
@@ -115,27 +116,6 @@ func (x *contexts) reportLoss(call ssa.CallInstruction, lost loss, ownContext st
 		"pass %s, through context.WithoutCancel if the call must outlive the request", x.describe(call), what, advice)
 }
 
-// waits says whether a loop sleeps or reads a channel, as a background worker does and a batch does not.
-func waits(loop *cycle) bool {
-	for block := range loop.blocks {
-		for _, instr := range block.Instrs {
-			switch instr := instr.(type) {
-			case *ssa.Select:
-				return true
-			case *ssa.UnOp:
-				if instr.Op == token.ARROW {
-					return true
-				}
-			case *ssa.Call:
-				if isFunc(staticCallee(instr).object, "time", "Sleep") {
-					return true
-				}
-			}
-		}
-	}
-	return false
-}
-
 func indexesOf(fn *ssa.Function, params []*ssa.Parameter) (indexes []int) {
 	for _, param := range params {
 		if index := parameterIndex(fn, param); index >= 0 && !slices.Contains(indexes, index) {
@@ -153,7 +133,7 @@ type timing int
 const (
 	inline   timing = iota
 	deferred        // It is under a defer statement.
-	started         // It is under a go statement.
+	started         // It is under a go statement, or a function that stands for one.
 )
 
 // visit yields the calls of fn, and of the function literals that it runs.
@@ -166,6 +146,9 @@ func (x *contexts) visit(fn *ssa.Function, outer timing, seen map[*ssa.Function]
 			when = started
 		case *ssa.Defer:
 			when = max(when, deferred)
+		}
+		if x.starts(call) {
+			when = started
 		}
 		yield(call, when)
 		for _, c := range append(x.callees(call), x.callbacks(call)...) {

@@ -80,3 +80,10 @@ var Installed grpc.UnaryServerInterceptor
 func Delegating(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
 	return Installed(ctx, req, info, next)
 }
+
+func Spawn(fn func()) {
+	go func() {
+		defer log.Print("done")
+		fn()
+	}()
+}
