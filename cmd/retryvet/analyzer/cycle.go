@@ -2,6 +2,8 @@ package analyzer
 
 import (
 	"cmp"
+	"go/ast"
+	"go/token"
 	"slices"
 
 	"golang.org/x/tools/go/ssa"
@@ -12,8 +14,9 @@ type region map[*ssa.BasicBlock]bool
 
 // A cycle is one way for a function to run the same code again.
 type cycle struct {
-	fn     *ssa.Function
-	blocks region // It is nil if the cycle is the whole function.
+	fn      *ssa.Function
+	blocks  region    // It is nil if the cycle is the whole function.
+	keyword token.Pos // Where its "for" is, if it has one.
 	// carried holds the variables that pass from one turn to the next, each with its new values.
 	carried map[ssa.Value][]ssa.Value
 	// goesRound says whether a trace of the subject comes back for another turn.
@@ -31,6 +34,7 @@ func (c *cycle) calls() []ssa.CallInstruction {
 // cyclesOf returns the loops of fn, innermost first, and then its recursion.
 func (p *program) cyclesOf(fn *ssa.Function) []*cycle {
 	cycles := loopsOf(fn)
+	findKeywords(fn, cycles)
 	if isRangeBody(fn) {
 		return append(cycles, rangeCycle(fn))
 	}
@@ -75,12 +79,38 @@ func loopsOf(fn *ssa.Function) (loops []*cycle) {
 	return loops
 }
 
+// findKeywords matches loops, innermost first, to their for statements, which SSA does not record.
+// Each takes the innermost statement that holds all of its calls and is not yet taken.
+func findKeywords(fn *ssa.Function, loops []*cycle) {
+	if len(loops) == 0 || fn.Syntax() == nil {
+		return
+	}
+	var statements []ast.Node
+	for node := range ast.Preorder(fn.Syntax()) {
+		switch node.(type) {
+		case *ast.ForStmt, *ast.RangeStmt:
+			statements = append(statements, node)
+		}
+	}
+	slices.Reverse(statements) // Now an inner statement comes before those around it.
+	for _, loop := range loops {
+		calls := slices.DeleteFunc(loop.calls(), func(call ssa.CallInstruction) bool { return !call.Pos().IsValid() })
+		i := slices.IndexFunc(statements, func(s ast.Node) bool {
+			return !slices.ContainsFunc(calls, func(call ssa.CallInstruction) bool { return call.Pos() < s.Pos() || call.Pos() >= s.End() })
+		})
+		if i >= 0 && len(calls) > 0 {
+			loop.keyword = statements[i].Pos()
+			statements = slices.Delete(statements, i, i+1)
+		}
+	}
+}
+
 // isRangeBody says whether fn is the body of a range over an iterator. SSA turns that into a
 // function, which takes the loop's variables and returns true to continue.
 func isRangeBody(fn *ssa.Function) bool { return fn.Synthetic == "range-over-func yield" }
 
 func rangeCycle(body *ssa.Function) *cycle {
-	loop := &cycle{fn: body, carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool {
+	loop := &cycle{fn: body, keyword: body.Syntax().Pos(), carried: map[ssa.Value][]ssa.Value{}, goesRound: func(t *trace) bool {
 		for _, results := range t.returns {
 			if results[0] != boolean(false) {
 				return true

@@ -102,13 +102,13 @@ func (r *retries) check(fn *ssa.Function) (retried []retriedParameter) {
 		}
 		what := r.ofCall(call)
 		for _, loop := range cycles {
-			if !what.exists() || !loop.contains(call) || !r.repeatsOnFailure(loop, call) || r.movesOn(loop, call) {
+			if !what.exists() || !loop.contains(call) || r.report.excused(loop.keyword) || !r.repeatsOnFailure(loop, call) || r.movesOn(loop, call) {
 				continue
 			}
 			note(call, what, "")
 			if what.Protocol != "" && !reported[loop] {
 				reported[loop] = true
-				r.report.add(loopCheck, r.position(call), "%s makes %s and is repeated when it fails, which adds a retry layer; %s",
+				r.report.addInLoop(loopCheck, r.position(call), loop.keyword, "%s makes %s and is repeated when it fails, which adds a retry layer; %s",
 					r.describe(call), aCall(what.Protocol), insteadOfLoop(call))
 			}
 			break

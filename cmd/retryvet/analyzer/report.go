@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"go/ast"
 	"go/token"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -21,6 +22,9 @@ const (
 )
 
 const ignoreDirective = "//retryvet:ignore"
+
+// People often put a space after the slashes, and gofmt does not object.
+var ignorePattern = regexp.MustCompile(`^//\s*retryvet:ignore(\s|$)`)
 
 type line struct {
 	file   *token.File
@@ -41,9 +45,9 @@ func newReporter(pass *analysis.Pass) *reporter {
 		r.checked[pass.Fset.File(file.Pos())] = !ast.IsGenerated(file) || isFromCgo(pass.Fset, file)
 		for _, group := range file.Comments {
 			for _, comment := range group.List {
-				if words := strings.Fields(comment.Text); words[0] == ignoreDirective {
+				if directive := ignorePattern.FindString(comment.Text); directive != "" {
 					// What follows a second "//" is another comment, such as another tool's directive.
-					reason, _, _ := strings.Cut(comment.Text[len(ignoreDirective):], "//")
+					reason, _, _ := strings.Cut(comment.Text[len(directive):], "//")
 					r.reasons[r.lineOf(comment.Pos())] = strings.TrimSpace(reason)
 				}
 			}
@@ -72,12 +76,14 @@ func (r *reporter) lineOf(pos token.Pos) line {
 	return line{r.fset.File(pos), r.fset.PositionFor(pos, false).Line}
 }
 
-// directive says whether an ignore directive covers pos, and whether it gives a reason.
-func (r *reporter) directive(pos token.Pos) (found, explained bool) {
-	own := r.lineOf(pos)
-	for _, l := range []line{own, {own.file, own.number - 1}} {
-		reason, ok := r.reasons[l]
-		found, explained = found || ok, explained || reason != ""
+// directive says whether an ignore directive covers any of the positions, and whether it gives a reason.
+func (r *reporter) directive(positions ...token.Pos) (found, explained bool) {
+	for _, pos := range positions {
+		own := r.lineOf(pos)
+		for _, l := range []line{own, {own.file, own.number - 1}} {
+			reason, ok := r.reasons[l]
+			found, explained = found || ok, explained || reason != ""
+		}
 	}
 	return found, explained
 }
@@ -90,7 +96,12 @@ func (r *reporter) excused(pos token.Pos) bool {
 }
 
 func (r *reporter) add(name check, pos token.Pos, format string, args ...any) {
-	found, explained := r.directive(pos)
+	r.addInLoop(name, pos, token.NoPos, format, args...)
+}
+
+// addInLoop is add for a finding that a directive at the keyword of its loop also covers.
+func (r *reporter) addInLoop(name check, pos, keyword token.Pos, format string, args ...any) {
+	found, explained := r.directive(pos, keyword)
 	repeated := slices.ContainsFunc(r.findings, func(d analysis.Diagnostic) bool { return d.Pos == pos && d.Category == string(name) })
 	if explained || repeated || !r.checked[r.fset.File(pos)] {
 		return

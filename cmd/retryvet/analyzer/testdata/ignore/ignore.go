@@ -8,6 +8,9 @@ func directives() {
 	//retryvet:ignore it serves only health checks
 	grpc.NewServer()
 
+	// retryvet:ignore a space is fine
+	grpc.NewServer()
+
 	//retryvet:ignore this is too far above
 
 	grpc.NewServer() // want `NewServer$`
