@@ -84,6 +84,11 @@ func (t *trace) resultsOf(known state, call *ssa.Call) []value {
 		*last = boolean(false)
 		return results
 	}
+	if isFunc(c.object, "slices", "Contains") {
+		if *last = t.isListed(call.Call.Args[0], args[1]); last.kind != unknown {
+			return results
+		}
+	}
 	if inspected, ok := inspect(c.object, args, results); ok {
 		return inspected
 	}

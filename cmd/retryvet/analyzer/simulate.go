@@ -267,11 +267,7 @@ func (t *trace) evaluate(known state, v ssa.Value) value {
 			return value{kind: otherError}
 		}
 	case *ssa.Lookup:
-		if t.read(known, v.Index).isHealthy() && asksAboutFailure(t.nameOfValue(v.X)) {
-			known.set(slot{register: v, index: 1}, boolean(false))
-			return boolean(false)
-		}
-		delete(known, slot{register: v, index: 1})
+		return t.lookUp(known, v)
 	case *ssa.BinOp:
 		x, y := t.read(known, v.X), t.read(known, v.Y)
 		if x.kind == statusCode && y.kind == number && (v.Op == token.EQL || v.Op == token.NEQ) {
