@@ -16,6 +16,7 @@ type attemptFact struct {
 	Runs      []int         // The indexes of the function arguments whose failure it reports.
 	OnSuccess []knownResult // For example, false for the first result of (retry bool, err error).
 	Marked    bool          // It wraps the failure in RetryableError, as sethvargo/go-retry requires.
+	Logs      []int         // The indexes of the integer arguments that it only logs.
 	Errors    ownErrors
 }
 
@@ -69,7 +70,7 @@ func (a *attempts) ofCall(call *ssa.Call) (total attempt) {
 	for _, c := range a.callees(call) {
 		own := a.ofCallee(c)
 		total.merge(own)
-		total.OnSuccess = own.OnSuccess
+		total.OnSuccess, total.Logs = own.OnSuccess, own.Logs
 		for _, index := range own.Runs {
 			total.merge(a.ofValue(argument(call, c, index)))
 		}
@@ -163,6 +164,9 @@ func (a *attempts) summarize(fn *ssa.Function) (summary attempt) {
 		}
 	}
 	summary.parameters = outer
+	if summary.Protocol != "" {
+		summary.Logs = loggedParameters(fn)
+	}
 	return summary
 }
 

@@ -16,7 +16,7 @@ var (
 
 // movesOn says whether each turn of the cycle makes a different call, for the next item or to the
 // next endpoint. Such a loop may well stop at its first success, but it does not repeat anything.
-func (p *program) movesOn(loop *cycle, call *ssa.Call) bool {
+func (p *program) movesOn(loop *cycle, call *ssa.Call, what attempt) bool {
 	changing := map[ssa.Value]bool{}
 	for variable, next := range loop.carried {
 		if !p.advances(loop, variable, next) {
@@ -50,7 +50,7 @@ func (p *program) movesOn(loop *cycle, call *ssa.Call) bool {
 	c := staticCallee(call)
 	inputs := []ssa.Value{call.Call.Value}
 	for i, arg := range call.Call.Args {
-		if !p.isAttemptNumber(call, c, i) {
+		if !p.isAttemptNumber(call, c, i, what.Logs) {
 			inputs = append(inputs, arg)
 		}
 	}
@@ -152,12 +152,16 @@ func isBookkeeping(t types.Type) bool {
 		isType(t, grpcPath, "CallOption") || (name != nil && namesAttempt.MatchString(name.Name()))
 }
 
-// isAttemptNumber says whether the source, or the callee's signature, calls an argument the number of the attempt.
-func (p *program) isAttemptNumber(call *ssa.Call, c callee, arg int) bool {
+// isAttemptNumber says whether the source, or the callee's signature, calls an argument the number of the attempt,
+// or whether it is one of those that the callee only logs.
+func (p *program) isAttemptNumber(call *ssa.Call, c callee, arg int, logged []int) bool {
 	params := c.signature.Params()
 	index := arg - (len(call.Call.Args) - params.Len())
 	if index < 0 {
 		return false
+	}
+	if slices.Contains(logged, index) {
+		return true
 	}
 	expr := p.syntax[call.Pos()]
 	return namesAttempt.MatchString(params.At(index).Name()) || (isBasic(params.At(index).Type(), types.IsInteger) &&

@@ -102,7 +102,7 @@ func (r *retries) check(fn *ssa.Function) (retried []retriedParameter) {
 		}
 		what := r.ofCall(call)
 		for _, loop := range cycles {
-			if !what.exists() || !loop.contains(call) || r.report.excused(loop.keyword) || !r.repeatsOnFailure(loop, call) || r.movesOn(loop, call) {
+			if !what.exists() || !loop.contains(call) || r.report.excused(loop.keyword) || !r.repeatsOnFailure(loop, call) || r.movesOn(loop, call, what) {
 				continue
 			}
 			note(call, what, "")
