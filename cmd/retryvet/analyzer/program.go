@@ -44,6 +44,8 @@ func newProgram(pass *analysis.Pass) *program {
 			switch node := node.(type) {
 			case *ast.CallExpr:
 				p.syntax[node.Lparen] = node
+			case *ast.ValueSpec:
+				p.implementations.addDeclared(pass, node)
 			case *ast.FuncDecl:
 				if fn, ok := pass.TypesInfo.Defs[node.Name].(*types.Func); ok {
 					p.add(whole.FuncValue(fn))
@@ -113,7 +115,7 @@ func (p *program) add(fn *ssa.Function) {
 					p.closures[literal] = instr
 				}
 			case *ssa.MakeInterface:
-				p.implementations.add(p.pass.Pkg, instr)
+				p.implementations.add(p.pass.Pkg, instr.X.Type(), instr.Type())
 			case *ssa.Store:
 				if target, ok := p.placeOf(instr.Addr); ok && !isTest(p.pass.Fset, instr.Pos()) {
 					p.stores[target] = append(p.stores[target], instr)

@@ -96,3 +96,20 @@ func localHelper() {
 	}
 	twice(ping) // want `loop: twice`
 }
+
+type (
+	asserted   interface{ probe() error }
+	accidental interface{ probe() error }
+)
+
+func (remote) probe() error { return ping() }
+
+var _ asserted = remote{}
+
+func withoutConstructor(declared asserted, undeclared accidental) {
+	for declared.probe() != nil { // want `loop:`
+	}
+
+	for undeclared.probe() != nil {
+	}
+}
