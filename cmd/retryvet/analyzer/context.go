@@ -66,6 +66,10 @@ func (x *contexts) summarize(fn *ssa.Function) (fact contextFact) {
 	ownContext := requestContextOf(fn, x.services)
 	x.visit(fn, inline, map[*ssa.Function]bool{}, func(call ssa.CallInstruction, when timing) {
 		fact.Starts = fact.Starts || (when == started && x.runsArgumentOf(fn, call) && !joins(fn))
+		if ownContext != "" && x.dropsContext(call) {
+			x.report.add(contextCheck, x.position(call), "%s runs the handler with a context that does not descend from the request's, "+
+				"so the retry signals are lost; pass %s", x.describe(call), ownContext)
+		}
 		lost, sent := x.uses(call)
 		for _, s := range sent {
 			from := x.lineageOf(map[ssa.Value]bool{}, s.context)
@@ -102,6 +106,13 @@ func (x *contexts) summarize(fn *ssa.Function) (fact contextFact) {
 		}
 	}
 	return fact
+}
+
+// dropsContext recognizes an interceptor's handler(context.Background(), req), which cuts off all of the handler's calls.
+func (x *contexts) dropsContext(call ssa.CallInstruction) bool {
+	common := call.Common()
+	return isType(common.Value.Type(), grpcPath, "UnaryHandler") && !common.IsInvoke() &&
+		x.lineageOf(map[ssa.Value]bool{}, common.Args[0]).isLost()
 }
 
 func (x *contexts) reportLoss(call ssa.CallInstruction, lost loss, ownContext string) {

@@ -1,6 +1,8 @@
 package analyzer
 
 import (
+	"go/token"
+	"maps"
 	"slices"
 
 	"golang.org/x/tools/go/ssa"
@@ -45,6 +47,9 @@ func (x *contexts) lineageOfOrigin(v ssa.Value, seen map[ssa.Value]bool) lineage
 	case *ssa.Alloc:
 		return lineage{fresh: isRequest(v.Type()), unknown: !isRequest(v.Type())}
 	}
+	if x.isFreshGlobal(v, seen) {
+		return lineage{fresh: true}
+	}
 	call, index := resultOf(v)
 	if call == nil {
 		return lineage{unknown: true}
@@ -66,6 +71,21 @@ func (x *contexts) lineageOfOrigin(v ssa.Value, seen map[ssa.Value]bool) lineage
 		return x.lineageOf(seen, only(call.Call.Args, carriesContext))
 	}
 	return lineage{unknown: true}
+}
+
+// isFreshGlobal says whether v reads a package variable that is only ever given a fresh context. An
+// exported variable does not count, since another package may assign it.
+func (x *contexts) isFreshGlobal(v ssa.Value, seen map[ssa.Value]bool) bool {
+	from, _ := x.loadedFrom(v)
+	global, ok := from.variable.(*ssa.Global)
+	if !ok || token.IsExported(global.Name()) || x.shared[from] || !isContext(v.Type()) {
+		return false
+	}
+	var values []ssa.Value
+	for _, store := range x.stores[from] {
+		values = append(values, store.Val)
+	}
+	return x.lineageOf(maps.Clone(seen), values...).isLost()
 }
 
 // isOverwritten recognizes *req = *req.WithContext(ctx), which changes a request's context in place.

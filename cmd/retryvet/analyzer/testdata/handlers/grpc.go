@@ -107,3 +107,25 @@ func (w wrapper) Check(_ context.Context, req *pb.HealthCheckRequest) (*pb.Healt
 }
 
 func startUp(s *server) { s.next.Check(context.Background(), nil) }
+
+func dropping(ctx context.Context, req any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+	if req == nil {
+		return next(context.WithoutCancel(ctx), req)
+	}
+	return next(helpers.Fresh(), req) // want `^context: next runs the handler with.*; pass ctx$`
+}
+
+var (
+	root     = context.Background()
+	replaced = context.Background()
+	Exported = context.Background()
+)
+
+func replace(ctx context.Context) { replaced = ctx }
+
+func (s *server) usesGlobals(context.Context, any, *grpc.UnaryServerInfo, grpc.UnaryHandler) {
+	s.store.Ping(root) // want `context:`
+
+	s.store.Ping(replaced)
+	s.store.Ping(Exported)
+}
