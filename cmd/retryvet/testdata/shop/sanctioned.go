@@ -6,6 +6,8 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/retrybudget/retrybudget"
+	"github.com/retrybudget/retrybudget/idempotency"
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/policy"
 	"github.com/retrybudget/retrybudget/proto/testsvc"
@@ -42,4 +44,31 @@ func options(retry *interceptor.Client, signals *interceptor.Server) {
 	grpc.NewClient("shop", grpc.WithUnaryInterceptor(wrapped(retry)))
 	grpc.NewServer(signals.ServerOptions()...)
 	grpc.NewServer(grpc.ChainStreamInterceptor(signals.StreamServerInterceptor()))
+}
+
+func fromFile() (*grpc.Server, error) {
+	svc, err := retrybudget.Open("retry.yaml")
+	if err != nil {
+		return nil, err
+	}
+	conn, err := svc.Dial("stock", "stock:443", grpc.WithUserAgent("shop"))
+	if err != nil {
+		return nil, err
+	}
+	client = testsvc.NewTestServiceClient(conn)
+	server := grpc.NewServer(svc.ServerOptions()...)
+	testsvc.RegisterTestServiceServer(server, &shop{})
+	return server, nil
+}
+
+type shop struct {
+	testsvc.UnimplementedTestServiceServer
+}
+
+func (*shop) Get(ctx context.Context, req *testsvc.GetRequest) (*testsvc.GetResponse, error) {
+	fetch := func(ctx context.Context) (*testsvc.GetResponse, error) { return client.Get(ctx, req) }
+	if _, err := policy.DoValue(ctx, policy.WebRequest(), fetch); err != nil {
+		return nil, err
+	}
+	return idempotency.Remember(ctx, "stock", fetch)
 }
