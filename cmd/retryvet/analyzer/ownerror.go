@@ -81,7 +81,7 @@ func isOnlyCompared(v ssa.Value) bool {
 // typeSoughtBy returns the type that a call of errors.As or errors.AsType looks for, or nil.
 func typeSoughtBy(call *ssa.Call) types.Type {
 	switch fn := staticCallee(call).object; {
-	case isErrorsFunc(fn, "AsType"):
+	case isErrorsFunc(fn, "AsType") && len(call.Call.Args) == 1:
 		return call.Call.Signature().Results().At(0).Type()
 	case isErrorsFunc(fn, "As") && len(call.Call.Args) == 2:
 		if target, ok := call.Call.Args[1].(*ssa.MakeInterface); ok {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"example.com/shop/helpers"
+	"example.com/shop/helpers/apierrors"
 )
 
 func ready(s *helpers.Store) error { return s.Ready(ctx) }
@@ -43,5 +44,10 @@ func helpersOwnType(s *helpers.Store, r *http.Request) {
 	}
 
 	for errors.As(helpers.Download(r), &refused) && refused.Status == http.StatusTooManyRequests { // want `loop:`
+	}
+}
+
+func methodNamedLikeAsType(e apierrors.Error) {
+	for ping() != nil && e.AsType() { // want `loop:`
 	}
 }
