@@ -64,8 +64,10 @@ soak:
 grpc-js:
 	cd integration_test/grpcjs && npm ci --ignore-scripts --no-audit --no-fund && RETRYBUDGET_GRPC_JS=1 go test -race -count 1 .
 
+# These simulate hours of traffic to test Prometheus rules, so the race detector would only make them slow.
+SCENES := Page|Alert|Dashboard|RecordedLink|PauseSheds
 outside:
-	cd integration_test/outside && go test -race -timeout 30m ./...
+	cd integration_test/outside && go test -race -skip '$(SCENES)' ./... && go test -run '$(SCENES)' -timeout 30m ./...
 
 # Its tests also run it on the examples. They build other modules, whose changes Go's test cache cannot see.
 retryvet:
@@ -87,9 +89,11 @@ FOR_EACH_RELEASE = for release in $(RELEASES); do (set -e; echo "-- release $$re
 	old=$$(mktemp -d); trap 'rm -rf "$$old"' EXIT; \
 	git archive -o "$$old/tree.tar" $$release; tar -xf "$$old/tree.tar" -C "$$old"; $(1)); [ $$? = 0 ] || exit 1; done
 
-# Fails if the working tree changes an exported name in a way that breaks a program.
+# Fails if the working tree changes an exported name in a way that breaks a program. The examples are commands,
+# which no program can import, so one may be replaced. compat builds the released ones against today's code.
 apidiff: $(BIN)/apidiff
 	@$(call FOR_EACH_RELEASE, \
+	rm -r "$$old/examples"; \
 	(cd "$$old" && $(BIN)/apidiff -m -w api $(MODULE) 2>log || { cat log; exit 1; }); \
 	$(BIN)/apidiff -m "$$old/api" $(MODULE) >"$$old/changes" 2>"$$old/log" || { cat "$$old/log"; exit 1; }; \
 	cat "$$old/changes"; ! grep -q '^Incompatible changes' "$$old/changes")
