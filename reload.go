@@ -6,11 +6,11 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/retrybudget/retrybudget/interceptor"
 	"github.com/retrybudget/retrybudget/internal/config/fileformat"
 	"github.com/retrybudget/retrybudget/internal/config/load"
+	"github.com/retrybudget/retrybudget/internal/config/watch"
 	"github.com/retrybudget/retrybudget/internal/debugpage"
 	"github.com/retrybudget/retrybudget/internal/engine"
 	"github.com/retrybudget/retrybudget/policy"
@@ -112,14 +112,11 @@ func (s *Service) update(name string, set *policy.Set) error {
 	return nil
 }
 
-// report hears how each reload went. Its lines are those of policyfile.Watch, which runbooks look for.
+// report hears how each reload went.
 func (s *Service) report(err error) {
 	s.countReload(err)
-	logger := cmp.Or(s.logger, slog.Default()).With("file", s.path)
 	if err != nil {
 		s.page.Refused(err)
-		logger.Error("retry policy not reloaded; the last good one stays in force", "error", err)
-		return
 	}
-	logger.Info("retry policy reloaded", "changes", cmp.Or(strings.Join(s.changes, "; "), "none")) // Only this goroutine writes them.
+	watch.Log(cmp.Or(s.logger, slog.Default()).With("file", s.path), s.changes, err) // Only this goroutine writes the changes.
 }

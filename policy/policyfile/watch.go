@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
 	"time"
 
 	"github.com/retrybudget/retrybudget/internal/config/document"
@@ -119,11 +118,7 @@ func (w *watcher) report(err error) {
 		err = &Error{File: w.path, Message: watch.ErrHalfWritten.Error()}
 	}
 	logger := cmp.Or(w.logger, slog.Default()).With("file", w.path, "dependency", w.dependency)
-	if err != nil {
-		logger.Error("retry policy not reloaded; the last good one stays in force", "error", err)
-	} else {
-		logger.Info("retry policy reloaded", "changes", cmp.Or(strings.Join(w.changes, "; "), "none"))
-	}
+	watch.Log(logger, w.changes, err)
 	for _, observe := range w.observers {
 		observe(err)
 	}
