@@ -159,6 +159,45 @@ func TestFleetAllowance(t *testing.T) {
 	})
 }
 
+// Under round robin, the retries that reach a replica are those of the replica before it. Once that one has told its
+// clients to stop, this one sees only first attempts, and must still tell its own clients.
+func TestAFailingReplicaKeepsSayingSoWhenRetriesNoLongerReachIt(t *testing.T) {
+	for name, c := range map[string]struct {
+		retries      int
+		thenASuccess bool
+		toldOf200    int
+	}{
+		"retries had emptied its allowance":      {retries: 200, toldOf200: 200},
+		"retries had used over half of it":       {retries: 30, toldOf200: 200},
+		"only a few retries had failed":          {retries: 10},
+		"a request has succeeded since they did": {retries: 30, thenASuccess: true},
+	} {
+		bubble(t, name, func(t *testing.T) {
+			var faults retrytest.Injector
+			faults.Always(rig.Get, unavailable)
+			client := rig.Serve(t, new(rig.Service), append(signals(t), faults.ServerOptions()...)...).Client(t)
+			send := func(ctx context.Context, calls int, gap time.Duration) (told int) {
+				for range calls {
+					var trailer metadata.MD
+					require.Error(t, get(ctx, client, grpc.Trailer(&trailer)))
+					if wire.FromMetadata(trailer, time.Now()).RetriesFailing {
+						told++
+					}
+					time.Sleep(gap)
+				}
+				return told
+			}
+			send(metadata.AppendToOutgoingContext(t.Context(), "grpc-previous-rpc-attempts", "1"), c.retries, 10*ms)
+			if c.thenASuccess {
+				faults.Script(rig.Get, retrytest.Pass())
+				require.NoError(t, get(t.Context(), client))
+			}
+			send(t.Context(), 50, 100*ms)
+			assert.Equal(t, c.toldOf200, send(t.Context(), 200, 100*ms), "over 20 s, in which time alone earns two tokens")
+		})
+	}
+}
+
 func TestBadServerOptions(t *testing.T) {
 	for want, option := range map[string]interceptor.ServerOption{
 		"not 1 and 0s":            interceptor.WithReserve(1, 0),

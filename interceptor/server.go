@@ -61,6 +61,7 @@ func WithReserve(share float64, least time.Duration) ServerOption {
 // of all its clients. Retries that fail pay from it. While it stays empty, clients are told that retries here
 // are failing, and a [Client] then stops unless it has just had a success, perhaps from another replica.
 //
+// Once retries have used half of it, first attempts that fail pay too, until a request succeeds.
 // Successes earn tokens. An error with a hint keeps its hint and pays nothing.
 func WithFleetAllowance(a policy.Allowance) ServerOption {
 	return serverOption(func(s *Server) error {

@@ -3,9 +3,7 @@ package replicas_test
 import (
 	"fmt"
 	"math"
-	"slices"
 	"testing"
-	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"google.golang.org/grpc"
@@ -40,22 +38,10 @@ func TestTargetsUnderRoundRobin(t *testing.T) {
 	for _, c := range []target{
 		{scenario.OneFails, 0.95, anyLoad},
 		{scenario.OneHangs, 0.95, anyLoad}, // If the hung replica's stop held for the others too, this would be 0.89.
+		{scenario.AllDownOnMany, 0, 1.15},
 	} {
 		bubble(t, c.Name, func(t *testing.T) { c.check(t, wiring.Stack(t, web(), true, rig.RoundRobin)) })
 	}
-	// One run in about forty misses this target, as docs/benchmarks.md reports. grpc-go's round robin cannot be seeded,
-	// so the test holds the median of five runs to it, and every run to twice the calls.
-	t.Run(scenario.AllDownOnMany.Name, func(t *testing.T) {
-		underrace.Skip(t)
-		var loads []float64
-		for range 5 {
-			synctest.Test(t, func(t *testing.T) {
-				loads = append(loads, target{scenario.AllDownOnMany, 0, 2}.check(t, wiring.Stack(t, web(), true, rig.RoundRobin)).Load)
-			})
-		}
-		slices.Sort(loads)
-		assert.LessOrEqual(t, loads[len(loads)/2], 1.15)
-	})
 	bubble(t, "one answers Unavailable to a stock client", func(t *testing.T) {
 		stack := wiring.Stack(t, web(), true, nil)
 		stack.Dial = func() []grpc.DialOption {

@@ -173,9 +173,7 @@ func (a *Responder[E]) fail(fleet *allowance.Bucket, err error) error {
 	p.Hinted = p.Hinted && (retryable || asked.Hinted)
 	// A failure with a hint is the server pacing its clients, so it costs the fleet nothing.
 	if fleet != nil && retryable && !p.Hinted && !a.exchange.HandlerPushback(now).Hinted {
-		if a.arrival.Retry {
-			fleet.Take(now, allowance.Whole)
-		}
+		fleet.Charge(now, a.arrival.Retry)
 		// One replica cannot know whether the others are well, so by default it leaves the stop to its clients.
 		p.RetriesFailing = fleet.InOutage(now, allowance.Whole)
 		p.Stop = p.Stop || p.RetriesFailing && a.server.FleetStops

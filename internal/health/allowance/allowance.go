@@ -53,6 +53,8 @@ type Bucket struct {
 	refusals clock.Streak
 	// stuck counts the calls that timed out twice since the last success, or since the bucket was full.
 	stuck int
+	// retryFailed says that a retry has failed at the bucket's server since its last success.
+	retryFailed bool
 
 	// lent counts the open Claims that hold a refundable token. The lists hold those that wait for one.
 	lent                      int
@@ -84,7 +86,7 @@ func (b *Bucket) Succeeded(refund bool) {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.stuck = 0
+	b.stuck, b.retryFailed = 0, false
 	earned := b.settings.PerSuccess
 	if refund {
 		earned++
@@ -96,11 +98,21 @@ func (b *Bucket) Succeeded(refund bool) {
 func (b *Bucket) Take(now time.Time, share Share) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.take(now, share) {
-		return true
+	return b.takeOrRefuse(now, share)
+}
+
+// Charge is how a server pays for a request that has failed. A retry takes a token. A first attempt is free, unless
+// retries have used half of the bucket and nothing has succeeded since the last of them.
+//
+// That exception is for replicas that all fail. Under round robin, B gets the retries of A's requests. Once A tells
+// its clients to stop, B sees no more retries, and time would refill its bucket while its own clients retry at C.
+func (b *Bucket) Charge(now time.Time, retry bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.refill(now); retry || b.retryFailed && !b.has(UpperHalf) {
+		b.retryFailed = true
+		b.takeOrRefuse(now, Whole)
 	}
-	b.refusals.Extend(now, patience)
-	return false
 }
 
 // TakeSpare takes a token for a hedge. A refusal says nothing about the server's health.
@@ -143,6 +155,14 @@ func (b *Bucket) Level(now time.Time) float64 {
 	defer b.mu.Unlock()
 	b.refill(now)
 	return b.tokens / b.settings.Tokens
+}
+
+func (b *Bucket) takeOrRefuse(now time.Time, share Share) bool {
+	if b.take(now, share) {
+		return true
+	}
+	b.refusals.Extend(now, patience)
+	return false
 }
 
 func (b *Bucket) take(now time.Time, share Share) bool {
