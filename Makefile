@@ -30,11 +30,12 @@ tidy:
 clean-tree: generate tidy
 	@test -z "$$(git status --porcelain)" || { git status --short; git --no-pager diff; exit 1; }
 
-# make worlds WORLDS=1000 SEED=5001 prints the tables for those seeds. make world SEED=17 tells what happens in one.
+# make worlds WORLDS=1000 SEED=5001 prints the tables for those seeds, and PLOT=docs/worlds.svg draws the first.
+# make world SEED=17 tells what happens in one.
 WORLDS := 100
 SEED   := 1
 worlds:
-	cd bench && go test -run TestWorlds -timeout 0 -worlds $(WORLDS) -seed $(SEED) -tables '$(TABLES)'
+	cd bench && go test -run TestWorlds -timeout 0 -worlds $(WORLDS) -seed $(SEED) -tables '$(TABLES)' -plot '$(abspath $(PLOT))'
 
 world:
 	cd bench && go test -run TestReplay -seed $(SEED) -tables '$(or $(TABLES),grpc)'

@@ -57,6 +57,12 @@ text{fill:#f0f6fc}.unit{fill:#9198a1}.paper{fill:#0d1117}rect.peer{fill:#656c76}
 </style>
 `
 
+// openSVG begins a picture, up to and including its background.
+func openSVG(width, height int, title string) string {
+	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" height="%[2]d" role="img">`+"\n"+
+		"<title>%s</title>\n%s"+`<rect class="paper" width="%[1]d" height="%[2]d" rx="8"/>`+"\n", width, height, html.EscapeString(title), style)
+}
+
 // finite draws a stall that never ended at the time for which it was watched.
 func finite(value float64) float64 {
 	if math.IsInf(value, 1) {
@@ -75,9 +81,7 @@ func chart(results []measure) string {
 	}
 
 	var b strings.Builder
-	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" width="%[1]d" height="%[2]d" role="img">`+"\n", width, height)
-	b.WriteString("<title>retrybudget beside other retry libraries</title>\n" + style)
-	fmt.Fprintf(&b, `<rect class="paper" width="%d" height="%d" rx="8"/>`+"\n", width, height)
+	b.WriteString(openSVG(width, height, "retrybudget beside other retry libraries"))
 	for p, m := range results {
 		fmt.Fprintf(&b, `<g transform="translate(%d %d)">`+"\n", margin+p%2*panelWidth, tops[p/2])
 		fmt.Fprintf(&b, `<text class="title" y="14">%s</text><text class="unit" y="32">%s</text>`+"\n", html.EscapeString(m.title), html.EscapeString(m.unit))

@@ -4,9 +4,9 @@ import (
 	"flag"
 	"fmt"
 	"log/slog"
+	"os"
 	"regexp"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,10 +25,11 @@ var (
 	worldCount = flag.Int("worlds", 30, "how many worlds TestWorlds runs")
 	firstSeed  = flag.Uint64("seed", 1, "the seed of the first world, or of the one that TestReplay runs")
 	onlyTables = flag.String("tables", "", "run only the tables whose names match this expression")
+	plotPath   = flag.String("plot", "", "where TestWorlds draws the worlds of the table grpc, as SVG")
 )
 
-// A world harms a library if that succeeds this many points less often than no retries do.
-const harm, severeHarm = 3, 10
+// headline names the table that has the peers in it. Its last library is ours.
+const headline = "grpc"
 
 // A league is one table. The first of its libraries makes no retries, and the others are compared with it.
 type league struct {
@@ -47,7 +48,7 @@ func leagues() []league {
 	// A preset is for users who know their latencies. This median is a thirtieth of the shortest attempt timeout.
 	quick := func(w world.World) bool { return w.Median <= 50*time.Millisecond }
 	return []league{
-		{name: "grpc", bounded: true, libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("Within", within)}},
+		{name: headline, bounded: true, libraries: []library{noRetries, grpcGo, grpcThrottled, grpcMiddle, oursOverGRPC("Within", within)}},
 		{name: "presets", bounded: true, includes: quick, libraries: []library{
 			noRetries, oursOverGRPC("MessageHandler", policy.MessageHandler()),
 			oursOverGRPC("ScheduledJob", policy.ScheduledJob()), oursOverGRPC("CommandLine", policy.CommandLine()),
@@ -90,6 +91,12 @@ func TestWorlds(t *testing.T) {
 				if s.ours {
 					s.report(t, l.bounded)
 				}
+			}
+			if l.name == headline {
+				fmt.Print(duels(standings, worlds))
+			}
+			if l.name == headline && *plotPath != "" {
+				require.NoError(t, os.WriteFile(*plotPath, []byte(plot(standings[1:])), 0o600))
 			}
 		})
 	}
@@ -141,40 +148,4 @@ func (l league) play(t *testing.T, worlds []world.World) []standing {
 func (lib library) visit(t *testing.T, w world.World, o policy.Observer) (result world.Result) {
 	synctest.Test(t, func(t *testing.T) { result = lib.run(t, w, o) })
 	return result
-}
-
-// A standing adds up one library's results. Each world counts the same, however many calls it has.
-type standing struct {
-	name                         string
-	ours                         bool
-	worlds, severe, repeated     int
-	success, gain, load, highest float64
-	// losses describes the worlds that harm it.
-	losses []string
-}
-
-func (s *standing) add(w world.World, got, alone world.Result) {
-	gain := got.Success() - alone.Success()
-	s.worlds++
-	s.success, s.gain, s.load = s.success+got.Success(), s.gain+gain, s.load+got.Load()
-	s.highest, s.repeated = max(s.highest, got.Load()), s.repeated+got.Repeated
-	if gain < -harm {
-		s.losses = append(s.losses, fmt.Sprintf("%.1f%% against %.1f%% in %v", got.Success(), alone.Success(), w))
-	}
-	if gain < -severeHarm {
-		s.severe++
-	}
-}
-
-func (s *standing) mean(sum float64) float64 { return sum / float64(max(s.worlds, 1)) }
-
-func standingsTable(standings []standing) string {
-	var b strings.Builder
-	fmt.Fprintf(&b, "| | Calls that succeed | Points gained | Worlds over %d points worse | Over %d points | Mean load | Highest | Writes repeated |\n", harm, severeHarm)
-	b.WriteString("|---|" + strings.Repeat("--:|", 7) + "\n")
-	for _, s := range standings {
-		fmt.Fprintf(&b, "| %s | %.1f%% | %+.2f | %d | %d | %.2f× | %.2f× | %d |\n",
-			s.name, s.mean(s.success), s.mean(s.gain), len(s.losses), s.severe, s.mean(s.load), s.highest, s.repeated)
-	}
-	return b.String()
 }
