@@ -1,13 +1,14 @@
 // Package interceptor retries gRPC calls within a budget, and keeps retries to one layer in a chain of services.
 //
 // Make one [Client] for each service that you call, and install it with [Client.DialOptions]. It covers unary calls
-// and streams of every shape. Set the budget's DefaultSafety first, because by default writes are retried too.
+// and streams of every shape. Start from policy.Within. The other presets retry writes too, unless you set their
+// DefaultSafety.
 //
 // Install a [Server] on each gRPC server. It tells the calls that a handler makes whether they may retry, and tells
 // the handler's caller if they already have.
 //
 // Package policy makes the decisions, and this package acts on them. docs/tutorial.md in the repository walks
-// through both, and docs/concepts.md defines the terms.
+// through both, and docs/glossary.md defines the terms.
 //
 // # Calls that were never sent
 //
@@ -16,6 +17,9 @@
 // call options, there is no proof, and an Unsafe call is not retried. A stream that the server turns away unread,
 // by GOAWAY or REFUSED_STREAM, counts as never sent. grpc-go's transparent retry of such streams is turned off,
 // because it can lose messages.
+//
+// An attempt that the balancer drops to shed load is not retried, and per-RPC credentials that fail with Unavailable
+// look the same.
 //
 // # Streams
 //
@@ -31,6 +35,9 @@
 // and a panic on another is logged at Error with its stack.
 //
 // # Hedged calls
+//
+// Only calls with protobuf replies are hedged. A retryable failure sends the next attempt at once, or after the
+// server's hint, and a stop signal prevents any more.
 //
 // Each attempt has its own reply, headers and trailers, and the caller gets the winner's. The call returns only
 // after the cancelled attempts have, so the caller may then change the request and the reply.

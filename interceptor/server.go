@@ -53,6 +53,10 @@ func (o serverOption) applyServer(s *Server) error { return o(s) }
 // If a handler is still running when the reserve begins, and has made a write that a rerun would repeat, the Server
 // sends the stop signal then, in the headers. It waits until at least half of the request's time has passed. Headers
 // that the handler sets later still reach a [Client], when the call ends; other clients find them among the trailers.
+//
+// The Server also sends the stop early while a call is in flight whose server may be making such a write: one whose
+// recent answers said so, or a Keyed one that has had no success yet. If a call shows such a stop only in the
+// reserve, the Server's handlers make no call of that method for anyone's retry in the next minute.
 func WithReserve(share float64, least time.Duration) ServerOption {
 	return serverOption(func(s *Server) error { return s.engine.SetReserve(share, least) })
 }

@@ -7,6 +7,8 @@ groups:
     rules:
       # A failure travels up a chain, so every service above a dead one fails too. The recording rules find the lowest
       # one. A service is spared its page only when its failures are traced to a dependency that gets a page instead.
+      # Optional calls explain nothing, and canceled calls count only beneath callers that time out. If a service answers
+      # Internal for its failed dependency, and its caller turns that into Unavailable, that caller pages too.
 
       - record: retrybudget:calls:rate3m
         expr: sum by (job, retrybudget_dependency, retrybudget_outcome, retrybudget_reason, retrybudget_optional) (rate(retrybudget_calls_total[3m])) > 0

@@ -21,7 +21,8 @@ const (
 	// OutcomeAnswered is an error from the dependency that is not retryable, such as NotFound.
 	OutcomeAnswered Outcome = "answered"
 	// OutcomeFailed is a retryable failure, or an error that no server sent, such as a proxy's reset.
-	// It is the one to alert on.
+	// It is the one to alert on. An attempt that is cancelled in the last tenth of its time counts, since that is how a
+	// handler usually meets its caller's timeout. So does an observed one that is cancelled after the policy's timeout.
 	OutcomeFailed Outcome = "failed"
 	// OutcomeCanceled says that the caller stopped waiting with over a tenth of the attempt's time left, or that
 	// another attempt won.

@@ -44,7 +44,9 @@ type Observation struct {
 // A Change is what enforcing would have done to a call. The list is closed, so it is safe as a metric's label.
 type Change string
 
-// The changes.
+// The changes. ChangeRetryLost sees grpc-go's retry, go-grpc-middleware, any interceptor inside ours, and a handler's
+// loop that repeats an equal unary or HTTP request. If an HTTP base transport retries, each failure that it hides is
+// taken for a 503.
 const (
 	ChangeTimeout   Change = "timeout"    // it succeeded, but later than the policy would have waited
 	ChangeRetry     Change = "retry"      // it failed, and the policy would have retried it if the allowance had a token

@@ -6,6 +6,8 @@
 //	go vet -vettool=$(which retryvet) [packages]
 //
 // The two forms do the same thing, and exit with a status other than 0 if there is a finding.
+// Only the first caches its results. Go 1.26's cache would hide, from the second, the findings of a package that
+// it last saw as a dependency.
 // Package [github.com/retrybudget/retrybudget/cmd/retryvet/analyzer] describes the checks.
 package main
 

@@ -14,7 +14,8 @@ import (
 // or not at all. Call it last before the commit, and return the same reply. Headers and trailers set
 // later are not replayed. ctx is the handler's, and tx must see the tables of the interceptor's [Store].
 // Any isolation level works. An error from before FinishTx follows the usual rules, so map one that is
-// worth a rerun, such as a serialization failure, to Unavailable.
+// worth a rerun, such as a serialization failure, to Unavailable. Under SERIALIZABLE, unrelated records can conflict.
+// If tx rolls back and the handler returns another reply, such as "declined", that one is stored.
 //
 // If the call no longer holds its key, or has committed a reply before, tx can only roll back. The error
 // is then [idempotency.ErrLeaseLost], or a serialization failure. The handler may return it, or the

@@ -13,7 +13,8 @@ import (
 	"github.com/retrybudget/retrybudget/internal/testkit/wiring"
 )
 
-// These are the figures in the runbook's "When a pause sheds load".
+// The runbook says that a pause still lets about one probe through in each BaseDelay, however long the pause is. So it
+// sheds load only if the dependency hangs, or if each process calls more often than that.
 func TestWhenAPauseShedsLoad(t *testing.T) {
 	for name, c := range map[string]struct {
 		server    handler

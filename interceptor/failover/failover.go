@@ -30,6 +30,21 @@
 // Inner interceptors must pass on the context that they get, or failover cannot tell which replicas a call has
 // tried. Once a Client has seen a memory store on a method, it assumes one for the rest of its life. The children
 // round_robin, least_request_experimental and weighted_round_robin are tested.
+//
+// # Moving from a silent replica
+//
+// The three unanswered attempts must have waited three times as long as an average answer, and the oldest for a fifth
+// of its time or a second. A move takes no token, and the log shows it as a timeout. Only a first attempt moves, in
+// the first half of its time. Its method must have had a success, and the slowest of its recent ones must fit in the
+// time that is left. A server stream moves while its caller waits for the first response, unless it is LongLived. A
+// hedged call is left to its hedge.
+//
+// # Memory stores
+//
+// A write may go to another replica if the first has released its key. If that replica is gone, the call stops with
+// the reason "unsafe". Until the Client has learned what store a method has, an unanswered Keyed attempt is held to
+// its replica too, so mark reads Idempotent. A handler or a Do that fails after such an attempt is not retried. A
+// deduplicated handler still releases its key, so that the request can be submitted again.
 package failover
 
 import (

@@ -76,6 +76,10 @@ func (f *File) dependency(name string) (*fileformat.Dependency, error) {
 //
 // name is only for messages. If dependency is "", it is the first service that the config names,
 // or else "default".
+//
+// Attempts are capped at 5, as in gRPC. A hedgingPolicy becomes hedgeAfterMs and "safety: idempotent", and
+// retryThrottling an allowance. Without perAttemptRecvTimeout, gRPC never retries an attempt that hangs, so timeoutMs
+// is set just short of the total. With no timeout, the total is 5 minutes, or what the attempts need if that is more.
 func ImportServiceConfig(name string, config []byte, dependency string) ([]byte, error) {
 	report := &document.Report{File: name}
 	imported := serviceconfig.Import(config, dependency, report)

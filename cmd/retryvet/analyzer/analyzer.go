@@ -1,4 +1,3 @@
-// Package analyzer holds the checks of retryvet, for drivers other than its own command.
 package analyzer
 
 import (
