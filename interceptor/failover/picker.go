@@ -19,7 +19,7 @@ import (
 const maxPicks = 64
 
 var errPinLost = status.Error(codes.Unavailable,
-	"the write may have run on a replica that is now out of reach, and no other replica would know its idempotency key")
+	"the write may have run on a replica that is now out of reach, and the other replicas are not known to share its idempotency keys")
 
 type picker struct {
 	child balancer.Picker
