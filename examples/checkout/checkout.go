@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"log/slog"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -34,12 +35,14 @@ func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest)
 
 	slog.InfoContext(ctx, "charging", "order", order.OrderId, "cents", price.Cents)
 	charge, err := c.payments.Charge(ctx, &shop.ChargeRequest{OrderId: order.OrderId, Cents: price.Cents})
-	if err != nil {
+	if refused(err) {
+		return &shop.PlaceOrderResponse{Refusal: "Your payment was declined."}, nil
+	} else if err != nil {
 		return nil, unfinished(err)
 	}
 
 	shipment, err := c.shipping.Ship(ctx, &shop.ShipRequest{OrderId: order.OrderId, Item: order.Item, Address: order.Address})
-	if status.Code(err) == codes.FailedPrecondition {
+	if refused(err) {
 		// Shipping has stored this refusal, so a rerun comes here too, and finishes a refund that failed.
 		if _, err := c.payments.Refund(ctx, &shop.RefundRequest{OrderId: order.OrderId, Cents: price.Cents}); err != nil {
 			return nil, unfinished(err)
@@ -49,6 +52,12 @@ func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest)
 		return nil, unfinished(err) // The parcel may be on its way, so do not refund.
 	}
 	return &shop.PlaceOrderResponse{Cents: price.Cents, ChargeId: charge.ChargeId, ShipmentId: shipment.ShipmentId}, nil
+}
+
+// refused reports whether a step's handler has said no for good. Its server stores that answer, so a rerun cannot
+// change it. Every code with which our steps refuse must be here, or such an order could never be finished.
+func refused(err error) bool {
+	return slices.Contains([]codes.Code{codes.FailedPrecondition, codes.InvalidArgument, codes.NotFound}, status.Code(err))
 }
 
 // unfinished lets the order run again, whatever a step's error was. One that was stored would leave it half done for a day.

@@ -78,6 +78,24 @@ func TestAnOrderThatCannotBeShippedIsRefundedOnce(t *testing.T) {
 	})
 }
 
+// A step's server stores its refusal, so an order that took one for a passing failure could never be finished.
+func TestEveryRefusalOfAStepEndsTheOrder(t *testing.T) {
+	for step, effects := range map[string][]entryKind{charge: nil, ship: {charged, refunded}} {
+		for _, code := range []codes.Code{codes.FailedPrecondition, codes.InvalidArgument, codes.NotFound} {
+			t.Run(step+" "+code.String(), func(t *testing.T) {
+				synctest.Test(t, func(t *testing.T) {
+					s := startShop(t)
+					s.faults.Always(step, retrytest.Fail(code))
+					reply, err := s.client.PlaceOrder(t.Context(), &shop.PlaceOrderRequest{OrderId: "7", Item: "kettle"})
+					require.NoError(t, err)
+					assert.NotEmpty(t, reply.Refusal)
+					assert.Equal(t, effects, s.effects())
+				})
+			})
+		}
+	}
+}
+
 // A testShop is the real services with their real settings, in memory. Its faults strike the checkout's steps.
 type testShop struct {
 	client shop.CheckoutServiceClient

@@ -91,7 +91,8 @@ func dial(addresses string, total time.Duration) (*grpc.ClientConn, error) {
 	options := []grpc.DialOption{
 		grpc.WithResolvers(list),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		// By default, grpc-go can take two minutes to notice that a replica is back.
+		// By default, grpc-go can take two minutes to notice that a replica is back. Without MinConnectTimeout,
+		// each dial would get only as long as its back-off.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
 			MinConnectTimeout: total,
