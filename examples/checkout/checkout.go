@@ -41,15 +41,25 @@ func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest)
 		return nil, unfinished(err)
 	}
 
-	shipment, err := c.shipping.Ship(ctx, &shop.ShipRequest{OrderId: order.OrderId, Item: order.Item, Address: order.Address})
-	if refused(err) {
-		// Shipping has stored this refusal, so a rerun comes here too, and finishes a refund that failed.
+	// We undo the charge if shipping refuses. So remember that, or a rerun might ask again and ship a refunded order.
+	shipment, err := idempotency.Remember(ctx, "shipment", func(ctx context.Context) (*shop.ShipResponse, error) {
+		reply, err := c.shipping.Ship(ctx, &shop.ShipRequest{OrderId: order.OrderId, Item: order.Item, Address: order.Address})
+		if refused(err) {
+			return &shop.ShipResponse{}, nil // Errors are not remembered, so an empty reply stands for the refusal.
+		}
+		return reply, err
+	})
+	if err != nil {
+		return nil, unfinished(err) // The parcel may be on its way, so do not refund.
+	}
+	if shipment.ShipmentId == "" {
 		if _, err := c.payments.Refund(ctx, &shop.RefundRequest{OrderId: order.OrderId, Cents: price.Cents}); err != nil {
+			if refused(err) {
+				slog.ErrorContext(ctx, "refund this order by hand", "order", order.OrderId, "error", err)
+			}
 			return nil, unfinished(err)
 		}
 		return &shop.PlaceOrderResponse{Refusal: "We cannot ship to that address, and have refunded you."}, nil
-	} else if err != nil {
-		return nil, unfinished(err) // The parcel may be on its way, so do not refund.
 	}
 	return &shop.PlaceOrderResponse{Cents: price.Cents, ChargeId: charge.ChargeId, ShipmentId: shipment.ShipmentId}, nil
 }

@@ -78,6 +78,24 @@ func TestAnOrderThatCannotBeShippedIsRefundedOnce(t *testing.T) {
 	})
 }
 
+// The injector's refusal is not stored. Nor is a proxy's, or that of a server which dies while its store is away.
+func TestARefundedOrderIsNotShippedIfTheRefusalIsForgotten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := startShop(t)
+		order := &shop.PlaceOrderRequest{OrderId: "7", Item: "kettle", Address: "1 Main Street"}
+		s.faults.Script(ship, retrytest.Fail(codes.FailedPrecondition))
+		s.faults.Always(refund, retrytest.LoseReply())
+		_, err := s.client.PlaceOrder(t.Context(), order, idempotency.Key("7"))
+		require.Error(t, err)
+
+		s.faults.Always(refund, retrytest.Pass())
+		reply, err := s.client.PlaceOrder(t.Context(), order, idempotency.Key("7"))
+		require.NoError(t, err)
+		assert.Contains(t, reply.Refusal, "refunded")
+		assert.Equal(t, []entryKind{charged, refunded}, s.effects())
+	})
+}
+
 // A step's server stores its refusal, so an order that took one for a passing failure could never be finished.
 func TestEveryRefusalOfAStepEndsTheOrder(t *testing.T) {
 	for step, effects := range map[string][]entryKind{charge: nil, ship: {charged, refunded}} {

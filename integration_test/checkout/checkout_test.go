@@ -49,7 +49,7 @@ func TestWithoutRememberSomeOrdersAreChargedTwice(t *testing.T) {
 	t.Logf("%d orders were charged more than once", found[chargedAgain].orders)
 	assert.Positive(t, found[chargedAgain].orders)
 	delete(found, chargedAgain)
-	assert.Empty(t, found, "nothing else depends on Remember")
+	assert.Empty(t, found, "nothing else depends on the remembered price")
 }
 
 func TestOneProcessOnPostgresKeepsItsOrdersThroughARestart(t *testing.T) {

@@ -41,11 +41,9 @@ func buildWithoutRemember(t *testing.T) string {
 	require.NoError(t, err)
 	source, err := os.ReadFile(handler)
 	require.NoError(t, err)
-	require.Equal(t, 1, strings.Count(string(source), "idempotency.Remember("))
-	changed := strings.NewReplacer(
-		"idempotency.Remember(", "forget(",
-		`"github.com/retrybudget/retrybudget/idempotency"`, "",
-	).Replace(string(source)) + `
+	const rememberPrice = `idempotency.Remember(ctx, "price"`
+	require.Equal(t, 1, strings.Count(string(source), rememberPrice))
+	changed := strings.Replace(string(source), rememberPrice, `forget(ctx, "price"`, 1) + `
 func forget[T any](ctx context.Context, _ string, fn func(context.Context) (T, error)) (T, error) { return fn(ctx) }
 `
 	dir := t.TempDir()
