@@ -192,3 +192,15 @@ func TestTheReadmeLinksToEveryPage(t *testing.T) {
 	linked := append(matches(`\]\(([^)#]+)`, read(t, "README.md")), "README.md")
 	assert.Subset(t, linked, manualPages(t))
 }
+
+// Everything outside code blocks counts, even a table's bars, as it would for wc -w.
+func TestTheManualStaysShort(t *testing.T) {
+	words := func(pages ...string) (n int) {
+		for _, page := range pages {
+			n += len(strings.Fields(prose(t, page)))
+		}
+		return n
+	}
+	assert.LessOrEqual(t, words("README.md", tutorial, "docs/writes.md"), 2500, "the pages that a service's developer needs")
+	assert.LessOrEqual(t, words(manualPages(t)...), 18000, "the whole manual")
+}

@@ -105,3 +105,20 @@ func TestWhatANewcomerExpectsOfAnOutage(t *testing.T) {
 		assert.NoError(t, get(t.Context(), f))
 	})
 }
+
+func TestWhatANewcomerExpectsOfAServerThatCannotBeReached(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, policy.Within(5*time.Second))
+		require.NoError(t, get(t.Context(), f))
+		f.server.Stop()
+		synctest.Wait()
+		failsAfter := func() time.Duration {
+			began := time.Now()
+			assert.Equal(t, codes.Unavailable, status.Code(get(t.Context(), f)))
+			return time.Since(began)
+		}
+		assert.InDelta(t, 3.6, failsAfter().Seconds(), 0.2, "it waits in case the server is only restarting")
+		time.Sleep(2 * time.Second)
+		assert.Zero(t, failsAfter())
+	})
+}

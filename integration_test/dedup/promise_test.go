@@ -26,7 +26,7 @@ import (
 	"github.com/retrybudget/retrybudget/policy"
 )
 
-// TestEachWriteTakesEffectOnce states the promise of docs/keys.md. It runs random programs under random
+// TestEachWriteTakesEffectOnce states the promise of docs/writes.md. It runs random programs under random
 // faults: each intended write takes effect at most once, and exactly once if the program succeeds.
 func TestEachWriteTakesEffectOnce(t *testing.T) {
 	// The race detector gets the last seeds, since too few of the first are rescued for the check at the end.
