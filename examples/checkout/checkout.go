@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"log/slog"
-	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -65,9 +64,14 @@ func (c checkout) PlaceOrder(ctx context.Context, order *shop.PlaceOrderRequest)
 }
 
 // refused reports whether a step's handler has said no for good. Its server stores that answer, so a rerun cannot
-// change it. Every code with which our steps refuse must be here, or such an order could never be finished.
+// change it. These are all the codes that our servers store; retries.go has them run a handler again after the others.
 func refused(err error) bool {
-	return slices.Contains([]codes.Code{codes.FailedPrecondition, codes.InvalidArgument, codes.NotFound}, status.Code(err))
+	switch status.Code(err) {
+	case codes.FailedPrecondition, codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.OutOfRange:
+		return true
+	default:
+		return false
+	}
 }
 
 // unfinished lets the order run again, whatever a step's error was. One that was stored would leave it half done for a day.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -96,18 +97,21 @@ func TestARefundedOrderIsNotShippedIfTheRefusalIsForgotten(t *testing.T) {
 	})
 }
 
-// A step's server stores its refusal, so an order that took one for a passing failure could never be finished.
-func TestEveryRefusalOfAStepEndsTheOrder(t *testing.T) {
-	for step, effects := range map[string][]entryKind{charge: nil, ship: {charged, refunded}} {
-		for _, code := range []codes.Code{codes.FailedPrecondition, codes.InvalidArgument, codes.NotFound} {
+// A step's server may store its handler's error. Whatever the code, the order must end: finished, or refused and undone.
+func TestNoErrorOfAStepsHandlerLeavesAnOrderStuck(t *testing.T) {
+	for step, ifRefused := range map[string][]entryKind{charge: nil, ship: {charged, refunded}} {
+		for code := codes.Canceled; code <= codes.Unauthenticated; code++ {
 			t.Run(step+" "+code.String(), func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
 					s := startShop(t)
-					s.faults.Always(step, retrytest.Fail(code))
+					s.handlerFaults.Script(step, retrytest.Fail(code))
 					reply, err := s.client.PlaceOrder(t.Context(), &shop.PlaceOrderRequest{OrderId: "7", Item: "kettle"})
 					require.NoError(t, err)
-					assert.NotEmpty(t, reply.Refusal)
-					assert.Equal(t, effects, s.effects())
+					want := []entryKind{charged, shipped}
+					if reply.Refusal != "" {
+						want = ifRefused
+					}
+					assert.Equal(t, want, s.effects())
 				})
 			})
 		}
@@ -117,13 +121,14 @@ func TestEveryRefusalOfAStepEndsTheOrder(t *testing.T) {
 // A testShop is the real services with their real settings, in memory. Its faults strike the checkout's steps.
 type testShop struct {
 	client shop.CheckoutServiceClient
-	faults retrytest.Injector
-	ledger memoryLedger
+	// faults strike in front of the deduplicator, as the network does, and handlerFaults behind it.
+	faults, handlerFaults retrytest.Injector
+	ledger                memoryLedger
 }
 
 func startShop(t *testing.T) *testShop {
 	s := new(testShop)
-	steps := grpc.NewServer(s.faults.ServerOptions(durableOptions(t)...)...)
+	steps := grpc.NewServer(slices.Concat(s.faults.ServerOptions(), durableOptions(t), s.handlerFaults.ServerOptions())...)
 	shop.RegisterCatalogServiceServer(steps, new(catalog))
 	shop.RegisterPaymentServiceServer(steps, payments{ledger: &s.ledger})
 	shop.RegisterShippingServiceServer(steps, shipping{ledger: &s.ledger})

@@ -67,7 +67,7 @@ func serverOptions(store idempotency.Store) ([]grpc.ServerOption, error) {
 		idempotency.WithLease(lease),
 		idempotency.WithRequiredKey(everyWrite),
 		// This is safe because each effect of our handlers is a keyed call, or commits with its record.
-		idempotency.WithRerunOn(codes.Internal, codes.Unknown))
+		idempotency.WithRerunOn(codes.Internal, codes.Unknown, codes.Canceled, codes.Unimplemented, codes.DataLoss))
 	if err != nil {
 		return nil, err
 	}
