@@ -75,6 +75,14 @@ func ledger(clients int, b policy.Budget, do call, fault retrytest.Fault, nth in
 	}
 }
 
+// deadWithoutNewServer has a server that never says that retries are failing. Only its client's allowance ends them.
+func deadWithoutNewServer(t *testing.T, s *scraper) func(context.Context, int) {
+	var faults retrytest.Injector
+	faults.Always(rig.Get, unavailable)
+	client := rig.Serve(t, new(rig.Service), faults.ServerOptions()...).Client(t, s.process(t, "shop").client(budgetFor("ledger", "")).DialOptions()...)
+	return func(ctx context.Context, _ int) { assert.Error(t, get(ctx, client)) }
+}
+
 // topOfAChain scrapes only the first client, which never retries, since the hop beneath it says stop.
 func topOfAChain(t *testing.T, s *scraper) func(context.Context, int) {
 	dead := rig.Serve(t, new(rig.Service))
@@ -164,7 +172,8 @@ func TestAlerts(t *testing.T) {
 		scene scene
 		fire  []string
 	}{
-		"dead, for one client":      {ledger(1, keyed, get, unavailable, 1), []string{failing, low}},
+		"dead, for one client":      {ledger(1, keyed, get, unavailable, 1), []string{failing}},
+		"dead, without NewServer":   {deadWithoutNewServer, []string{failing, low}},
 		"dead, for a fleet":         {ledger(100, keyed, get, unavailable, 1), []string{failing}},
 		"dead, through a chain":     {topOfAChain, []string{failing}},
 		"dead, on Unsafe writes":    {ledger(1, unsafe, charge, unavailable, 1), []string{failing}},
