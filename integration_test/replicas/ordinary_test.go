@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/retrybudget/retrybudget/interceptor/retrytest"
 	"github.com/retrybudget/retrybudget/internal/testkit/rig"
 	"github.com/retrybudget/retrybudget/internal/testkit/scenario"
 	"github.com/retrybudget/retrybudget/internal/testkit/underrace"
@@ -79,6 +80,35 @@ func TestFailoverDoesNotOverloadTheReplicasThatAreLeft(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+// Shedding is quick, so it shows no strain, although the replica that is left cannot carry the load either.
+func TestAReplicaReturnsSoonWhileItsSiblingShedsLoad(t *testing.T) {
+	for _, sickFor := range []time.Duration{18 * time.Second, 20 * time.Second, 22 * time.Second} {
+		bubble(t, sickFor.String(), func(t *testing.T) {
+			f := setup{replicas: 2, budget: within5s, dial: withFailover}.start(t)
+			// Each replica can take two thirds of the traffic.
+			for _, r := range f.replicas {
+				var inHand atomic.Int32
+				r.service.OnCharge = func(context.Context, *testsvc.ChargeRequest) (*testsvc.ChargeResponse, error) {
+					defer inHand.Add(-1)
+					if inHand.Add(1) > 2 {
+						return nil, status.Error(codes.ResourceExhausted, "full")
+					}
+					time.Sleep(25 * ms)
+					return new(testsvc.ChargeResponse), nil
+				}
+			}
+			writes := func(d time.Duration) (failed int) { return traffic(d, func() error { return pay(t.Context(), f, "a") }) }
+			f.replicas[0].Always(rig.Charge, unavailable)
+			writes(sickFor)
+			assert.Less(t, f.arrivals(rig.Charge)[0], 2*int(sickFor.Seconds()), "fewer than two writes a second are lost as probes")
+
+			f.replicas[0].Always(rig.Charge, retrytest.Fault{})
+			writes(time.Second)
+			assert.Zero(t, writes(5*time.Second))
+		})
 	}
 }
 

@@ -47,7 +47,11 @@ func (p pick) end(reading health.Reading, allowed time.Duration) {
 	if blames(reading) || reading == health.Hurried {
 		p.failed(reading, now)
 	}
+	if reading == health.Refused && !r.Aside() {
+		r.set.refusedInService = now
+	}
 	if r.Aside() && p.probe != 0 && p.probe == r.probes {
+		r.earliestProbe = now + firstInterval
 		// The time that a probe spent hanging counts towards the longest interval.
 		if r.nextProbe = min(now+r.interval, p.at+longestInterval); reading == health.Refused {
 			r.nextProbe = now - overdue // It showed nothing, so the next call may try.
@@ -191,14 +195,22 @@ func (r *Replica) extend(s *failuresInARow, now time.Duration) bool {
 
 // claimProbe returns the number of a probe that has been due for at least lateBy, or zero. No other is then
 // due until this one ends. In case its end is never reported, as after a panic, it lapses after limit.
+//
+// A probe is due early if a replica in service has refused a request. That one may be shedding the load which this one
+// left to it, and shedding is too quick to show strain. If it was only a tenant's quota, the price is a few more probes.
 func (r *Replica) claimProbe(lateBy, limit time.Duration) int {
 	r.set.mu.Lock()
 	defer r.set.mu.Unlock()
 	now := r.set.now()
-	if now-lateBy < r.nextProbe {
+	due := r.nextProbe
+	if r.set.refusedInService >= r.earliestProbe {
+		due = min(due, r.earliestProbe)
+	}
+	if now-lateBy < due {
 		return 0
 	}
 	r.nextProbe = clock.Add(now, limit)
+	r.earliestProbe = r.nextProbe
 	r.probes++
 	return r.probes
 }

@@ -93,6 +93,38 @@ func TestTheIntervalBetweenProbes(t *testing.T) {
 	}
 }
 
+func TestARefusalInServiceBringsTheNextProbeForward(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		replicas := threeReplicas()
+		sick, other, well := replicas[0], replicas[1], replicas[2]
+		for _, r := range []*Replica{sick, other} {
+			attempt(well, health.Succeeded)
+			attempt(r, slices.Repeat([]health.Reading{health.Failed}, failuresToSetAside)...)
+		}
+		for range 10 {
+			failProbe(sick)
+		}
+		probe := func() bool { return (&Route{Directions: Directions{Probing: Willing}}).TryProbe(sick) }
+
+		time.Sleep(firstInterval / 2)
+		attempt(well, health.Refused)
+		assert.False(t, probe(), "probes stay the first interval apart")
+		time.Sleep(firstInterval)
+		attempt(other, health.Refused)
+		assert.False(t, probe(), "a replica that is set aside carries no extra load")
+		attempt(well, health.Refused)
+		assert.Zero(t, failProbe(sick))
+		assert.Equal(t, 5000, failProbe(sick), "the interval is long again once the refusals end")
+
+		time.Sleep(firstInterval)
+		attempt(well, health.Refused)
+		require.True(t, probe())
+		time.Sleep(time.Second)
+		attempt(well, health.Refused)
+		assert.False(t, probe(), "one probe is out at a time")
+	})
+}
+
 var flakyRuns = flag.Int("flaky-runs", underrace.Shrink(300, 5), "how many seeded runs to make against flaky replicas")
 
 func TestEquallyFlakyReplicasKeepEqualShares(t *testing.T) {

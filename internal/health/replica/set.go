@@ -56,6 +56,8 @@ type Set struct {
 	changes           []Change
 	// failuresInService counts the failures of replicas that were not set aside at the time.
 	failuresInService uint64
+	// refusedInService is when such a replica last answered ResourceExhausted.
+	refusedInService time.Duration
 }
 
 // A Change is a replica being set aside or brought back.
@@ -79,8 +81,9 @@ type Replica struct {
 
 	// The Set's mu guards the rest. A balancer may have several connections to one address.
 	conns, readyConns int
-	// nextProbe is when a replica that is set aside may get another attempt.
-	nextProbe, interval time.Duration
+	// nextProbe is when a replica that is set aside may get another attempt. A refusal by a sibling can bring that
+	// forward to earliestProbe.
+	nextProbe, earliestProbe, interval time.Duration
 	// failuresSeen is what the Set's failuresInService was when interval was last set.
 	failuresSeen uint64
 	// broughtBack is when the replica last returned to service, and failuresInService counts its failures there.
@@ -198,6 +201,7 @@ func (r *Replica) setAside(aside bool) {
 	r.count(+1)
 	if now := r.set.now(); aside {
 		r.interval, r.nextProbe, r.failuresSeen = firstInterval, now+firstInterval, r.set.failuresInService
+		r.earliestProbe = r.nextProbe
 	} else {
 		r.broughtBack = now
 	}
