@@ -1,6 +1,7 @@
 package analyzer_test
 
 import (
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -15,6 +16,10 @@ import (
 // reported has a "want" comment, and a finding on any other line fails the test. Its packages are
 // loaded together, because loading grpc-go takes most of the time.
 func TestEachFormIsFoundOrLeftAlone(t *testing.T) {
+	// analysistest turns the module proxy off, so on a new machine it would find none of those libraries.
+	output, err := exec.CommandContext(t.Context(), "go", "-C", analysistest.TestData(), "mod", "download").CombinedOutput()
+	require.NoError(t, err, "%s", output)
+
 	checks := map[string]bool{}
 	for _, result := range analysistest.Run(t, analysistest.TestData(), analyzer.Analyzer, "./...") {
 		require.NoError(t, result.Action.Err)
