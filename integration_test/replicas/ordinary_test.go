@@ -100,7 +100,9 @@ func TestAReplicaReturnsSoonWhileItsSiblingShedsLoad(t *testing.T) {
 					return new(testsvc.ChargeResponse), nil
 				}
 			}
-			writes := func(d time.Duration) (failed int) { return traffic(d, func() error { return pay(t.Context(), f, "a") }) }
+			writes := func(d time.Duration) (failed int) {
+				return traffic(d, func() error { return pay(t.Context(), f, "a") })
+			}
 			f.replicas[0].Always(rig.Charge, unavailable)
 			writes(sickFor)
 			assert.Less(t, f.arrivals(rig.Charge)[0], 2*int(sickFor.Seconds()), "fewer than two writes a second are lost as probes")
