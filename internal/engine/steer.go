@@ -41,7 +41,7 @@ func (c *Driver) steerWithinKeep(route *replica.Route) {
 		return
 	}
 	if k.Earlier != nil && k.Earlier.Method == c.method && route.Tried == nil {
-		route.Tried, route.Probing = k.Earlier.TriedSoFar(), replica.Never
+		route.Tried, route.Probing = k.Earlier.Tried, replica.Never
 	}
 	k.Latest.Store(route)
 }

@@ -1,7 +1,6 @@
 package layer
 
 import (
-	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -17,8 +16,8 @@ type Keeper struct {
 	// OnAnswer is called, on any goroutine, when a stream inside has shown that its server is there.
 	OnAnswer func()
 
-	// Earlier is the route of the last stream of the runs before, or nil. Latest is that of this run's last.
-	Earlier *replica.Route
+	// Earlier is the trail of the last stream of the runs before, or nil. Latest is the route of this run's last.
+	Earlier *Trail
 	Latest  atomic.Pointer[replica.Route]
 
 	// Delivered is set once a stream inside has given a response, and Quiet once one has been waited on for a
@@ -28,12 +27,23 @@ type Keeper struct {
 	settled atomic.Int32
 }
 
+// A Trail is a copy of what a rerun needs from a stream's route. The route itself refers to its stream, and so to the
+// Keeper of that run. Holding it would keep every run of a watch in memory, back to the first.
+type Trail struct {
+	Method string
+	Tried  []string
+}
+
 // NewKeeper returns the Keeper for a first run. outer is the Run around the Keep, or nil.
 func NewKeeper(outer *Run) *Keeper { return &Keeper{Keys: keys.NewStretch(outer.Keys())} }
 
 // Rerun returns the Keeper for the run after that of k.
 func (k *Keeper) Rerun() *Keeper {
-	return &Keeper{Keys: k.Keys.Rerun(), Earlier: cmp.Or(k.Latest.Load(), k.Earlier)}
+	next := &Keeper{Keys: k.Keys.Rerun(), Earlier: k.Earlier}
+	if route := k.Latest.Load(); route != nil {
+		next.Earlier = &Trail{Method: route.Method, Tried: route.TriedSoFar()}
+	}
+	return next
 }
 
 // Keeper returns that of the innermost Keep that is still running, or nil.
